@@ -1,0 +1,1 @@
+//! What highwater's CUDA and ROCm backends share.

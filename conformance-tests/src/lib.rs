@@ -1,0 +1,1 @@
+//! The suite that any highwater backend can run on itself.

@@ -1,0 +1,102 @@
+//! Where buffers come from.
+
+use crate::ledger::TagId;
+use crate::{Buffer, Device, Result, Stream};
+
+pub(crate) mod sealed {
+    pub trait Sealed {}
+}
+
+/// A source of buffers: a [`Device`], a [`Stream`] or a [`Direct`], which all ask the driver, or a
+/// [`Pool`](crate::Pool). It cannot be implemented outside this crate.
+pub trait Allocator: sealed::Sealed {
+    /// Allocates `bytes`, whose values are unspecified.
+    ///
+    /// # Errors
+    ///
+    /// As [`Device::alloc`].
+    fn alloc(&self, bytes: u64) -> Result<Buffer>;
+
+    /// The device that holds the buffers.
+    fn device(&self) -> &Device;
+}
+
+/// Allocates straight from the driver under a tag, from [`Device::tagged`] or [`Stream::tagged`].
+#[derive(Clone, Debug)]
+pub struct Direct {
+    stream: Stream,
+    tag: TagId,
+}
+
+impl Direct {
+    /// Like [`Device::alloc`], and counted under this tag.
+    ///
+    /// # Errors
+    ///
+    /// As [`Device::alloc`].
+    #[track_caller]
+    pub fn alloc(&self, bytes: u64) -> Result<Buffer> {
+        Buffer::direct(&self.stream, self.tag, bytes)
+    }
+}
+
+impl Device {
+    /// Allocates `bytes` straight from the driver, at home on the default stream. Their values are
+    /// unspecified. Dropping the buffer waits for its streams, and gives the memory straight back.
+    ///
+    /// # Errors
+    ///
+    /// [`OutOfMemory`](crate::Error::OutOfMemory), [`TooLarge`](crate::Error::TooLarge),
+    /// [`TooManyAllocations`](crate::Error::TooManyAllocations) or [`Driver`](crate::Error::Driver).
+    #[track_caller]
+    pub fn alloc(&self, bytes: u64) -> Result<Buffer> {
+        self.default_stream().alloc(bytes)
+    }
+
+    /// An allocator whose buffers come straight from the driver, and count under `tag`.
+    pub fn tagged(&self, tag: &str) -> Direct {
+        self.default_stream().tagged(tag)
+    }
+}
+
+impl Stream {
+    /// Like [`Device::alloc`], with this stream as the buffer's home.
+    ///
+    /// # Errors
+    ///
+    /// As [`Device::alloc`].
+    #[track_caller]
+    pub fn alloc(&self, bytes: u64) -> Result<Buffer> {
+        Buffer::direct(self, TagId::NONE, bytes)
+    }
+
+    /// Like [`Device::tagged`], with this stream as the buffers' home.
+    pub fn tagged(&self, tag: &str) -> Direct {
+        Direct { stream: self.clone(), tag: self.device().tag_id(tag) }
+    }
+}
+
+macro_rules! allocators {
+    ($($type:ty: $this:ident => $device:expr;)*) => {$(
+        impl sealed::Sealed for $type {}
+
+        impl Allocator for $type {
+            #[inline]
+            #[track_caller]
+            fn alloc(&self, bytes: u64) -> Result<Buffer> {
+                <$type>::alloc(self, bytes)
+            }
+
+            fn device(&self) -> &Device {
+                let $this = self;
+                $device
+            }
+        }
+    )*};
+}
+
+allocators! {
+    Device: device => device;
+    Stream: stream => Stream::device(stream);
+    Direct: direct => direct.stream.device();
+}

@@ -1,0 +1,39 @@
+//! Mapping physical pages into reserved addresses.
+#![allow(unsafe_code)]
+
+use super::{DriverResult, RawAllocation, RawPage, Span};
+
+/// Virtual memory calls, which let the pool move idle memory to where it is needed.
+///
+/// Every size and offset is a multiple of [`granularity_bytes`](Self::granularity_bytes), but pages
+/// differ in size. A page is mapped whole, in one place at a time, and unmapped whole. The copies of
+/// [`DeviceApi`](super::DeviceApi) take spans of a reserved range, across any number of mapped pages.
+///
+/// # Safety
+///
+/// Mapped pages must behave as an allocation does, and a call that fails must change nothing. The
+/// caller of each `unsafe` method keeps the promises in the [module's documentation](super). Each
+/// method fails only as its driver does.
+#[allow(clippy::missing_safety_doc, clippy::missing_errors_doc, reason = "stated once, above")]
+pub unsafe trait PageApi: Send + Sync {
+    /// The smallest page. A power of two.
+    fn granularity_bytes(&self) -> DriverResult<u64>;
+
+    /// Reserves addresses with no memory behind them.
+    fn reserve(&self, bytes: u64) -> DriverResult<RawAllocation>;
+
+    /// Gives back a range of `bytes` in which nothing is mapped.
+    unsafe fn unreserve(&self, range: RawAllocation, bytes: u64) -> DriverResult<()>;
+
+    /// Takes `bytes` of physical memory.
+    fn create_page(&self, bytes: u64) -> DriverResult<RawPage>;
+
+    /// Gives back a page of `bytes` that is not mapped. The handle is spent even if this fails.
+    unsafe fn destroy_page(&self, page: RawPage, bytes: u64) -> DriverResult<()>;
+
+    /// Maps `page`, whose size is `at.len`, for reading and writing. Its contents are unspecified.
+    unsafe fn map(&self, at: Span, page: RawPage) -> DriverResult<()>;
+
+    /// Unmaps `page` from `at`, and keeps the addresses reserved. Does not wait for queued work.
+    unsafe fn unmap(&self, at: Span, page: RawPage) -> DriverResult<()>;
+}

@@ -1,0 +1,61 @@
+//! Events: points in a stream's work.
+#![allow(unsafe_code)]
+
+use super::{Device, Stream};
+use crate::Result;
+use crate::backend::RawEvent;
+
+/// A point in a stream's work, from [`Stream::record_event`].
+#[derive(Debug)]
+pub struct Event {
+    device: Device,
+    raw: RawEvent,
+}
+
+impl Event {
+    pub(super) fn record(stream: &Stream) -> Result<Self> {
+        let device = stream.device();
+        // SAFETY: `stream` keeps its handle alive.
+        let raw = unsafe { device.api()?.record_event(stream.raw()) }.map_err(|error| device.error(error))?;
+        Ok(Self { device: device.clone(), raw })
+    }
+
+    pub(super) fn raw(&self) -> RawEvent {
+        self.raw
+    }
+
+    /// The device on which the event was recorded.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Whether the work before the event has finished. Does not wait.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Driver`](crate::Error::Driver) if that work, or the query, failed.
+    pub fn is_done(&self) -> Result<bool> {
+        // SAFETY: `self` owns the event.
+        unsafe { self.device.api()?.is_event_done(self.raw) }.map_err(|error| self.device.error(error))
+    }
+
+    /// Waits for the work before the event.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Driver`](crate::Error::Driver) if that work, or the wait, failed.
+    pub fn sync(&self) -> Result<()> {
+        // SAFETY: `self` owns the event.
+        unsafe { self.device.api()?.sync_event(self.raw) }.map_err(|error| self.device.error(error))
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        if let Ok(api) = self.device.api() {
+            // SAFETY: `self` owns the event, and is not used again.
+            let result = unsafe { api.destroy_event(self.raw) };
+            self.device.keep_error(result.map_err(|error| self.device.error(error)));
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! A device: its attributes, readings and streams.
+
+mod attr;
+mod driver;
+mod event;
+mod reading;
+mod stream;
+
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+pub use attr::{AttrValue, DeviceAttr, PciAddress, Uuid};
+pub(crate) use driver::Refusal;
+pub use event::Event;
+pub use reading::Reading;
+pub use stream::Stream;
+
+use crate::backend::{DeviceApi, DriverError, Properties};
+use crate::buffer::Staging;
+use crate::ledger::Books;
+use crate::sync::{Birthplace, lock};
+use crate::{Error, MemoryKind, Result};
+
+type Improve = Box<dyn Fn(&Device, Result<Reading>) -> Result<Reading> + Send + Sync>;
+
+/// The size cap of a device that states none. Sums of a few such sizes cannot overflow.
+const LARGEST_BUFFER: u64 = 1 << 60;
+
+/// A handle to one device. Clones are cheap, and share one ledger.
+///
+/// ```
+/// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
+/// let mut buffer = dev.alloc(1024)?;
+/// buffer.write(4, b"tide")?;
+/// assert_eq!(&buffer.to_vec()?[4..8], b"tide");
+/// assert_eq!(dev.bytes_in_use(), 1024);
+/// # Ok::<(), highwater_core::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Device(Arc<Shared>);
+
+struct Shared {
+    id: String,
+    api: Arc<dyn DeviceApi>,
+    improve: Improve,
+    properties: Properties,
+    birthplace: Birthplace,
+    last_total_bytes: AtomicU64,
+    size_cap: u64,
+    last_stream_id: AtomicU64,
+    books: Mutex<Books>,
+    staging: Staging,
+    drop_error: Mutex<Option<Error>>,
+}
+
+impl Device {
+    pub(crate) fn new(id: String, api: Box<dyn DeviceApi>, improve: Improve) -> Self {
+        let mut properties = api.properties();
+        let power_of_two = |bytes: u64| bytes.min(1 << 40).next_power_of_two();
+        properties.alignment_bytes = power_of_two(properties.alignment_bytes);
+        properties.granularity_bytes = power_of_two(properties.granularity_bytes).max(properties.alignment_bytes);
+        let cap = match api.attr(DeviceAttr::MaxAllocationBytes) {
+            Some(AttrValue::Int(cap)) => cap.min(LARGEST_BUFFER),
+            _ => LARGEST_BUFFER,
+        };
+        Self(Arc::new(Shared {
+            id,
+            api: api.into(),
+            improve,
+            birthplace: Birthplace::here(),
+            last_total_bytes: AtomicU64::new(0),
+            size_cap: cap - cap % properties.alignment_bytes,
+            last_stream_id: AtomicU64::new(0),
+            books: Mutex::new(Books::new(properties.kind)),
+            staging: Staging::default(),
+            drop_error: Mutex::new(None),
+            properties,
+        }))
+    }
+
+    /// The name that opens this device, such as `cuda:0`.
+    pub fn id(&self) -> &str {
+        &self.0.id
+    }
+
+    /// The backend's name, such as `cuda`.
+    pub fn backend(&self) -> &str {
+        self.id().split_once(':').map_or(self.id(), |(backend, _)| backend)
+    }
+
+    /// Fixed facts about the device's memory, such as its kind and alignment.
+    #[inline]
+    pub fn properties(&self) -> &Properties {
+        &self.0.properties
+    }
+
+    /// An attribute, or `None` where the backend cannot know or the driver fails.
+    pub fn attr(&self, attr: DeviceAttr) -> Option<AttrValue> {
+        Some(match (attr, self.api().ok()?.attr(attr)?) {
+            (DeviceAttr::AvailableGlobalMemory, AttrValue::Int(bytes)) => AttrValue::Int(self.within_total(bytes)),
+            // Sizes are rounded up, so the cap that holds is a multiple of the alignment.
+            (DeviceAttr::MaxAllocationBytes, _) => AttrValue::Int(self.0.size_cap),
+            (_, value) => value,
+        })
+    }
+
+    /// Caps `bytes` at the total, which is asked for again only when `bytes` passes the last one.
+    fn within_total(&self, bytes: u64) -> u64 {
+        if bytes <= self.0.last_total_bytes.load(Ordering::Relaxed) {
+            return bytes;
+        }
+        let Some(total) = self.total_global_memory() else { return bytes };
+        self.0.last_total_bytes.store(total, Ordering::Relaxed);
+        bytes.min(total)
+    }
+
+    /// A fresh reading of total and available memory, with its source. Opens no context.
+    ///
+    /// Unlike [`available_global_memory`](Self::available_global_memory), it may borrow the figure
+    /// of another backend that sees the same memory, loading that backend to do so.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Driver`] if no route gives a reading.
+    pub fn memory(&self) -> Result<Reading> {
+        let own = self.api()?.memory().map_err(|error| self.error(error));
+        let mut reading = (self.0.improve)(self, own)?;
+        reading.available_bytes = reading.available_bytes.map(|bytes| bytes.min(reading.total_bytes));
+        reading.is_host_memory |= self.properties().kind != MemoryKind::Device;
+        Ok(reading)
+    }
+
+    /// Waits for the work queued on all of the device's streams.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Driver`] if that work, or the wait, failed.
+    pub fn sync(&self) -> Result<()> {
+        self.api()?.sync().map_err(|error| self.error(error))
+    }
+
+    /// The first failure since the last call that a drop could not return, such as a refused free.
+    pub fn take_drop_error(&self) -> Option<Error> {
+        lock(&self.0.drop_error).take()
+    }
+
+    /// Keeps the error of a call made in a drop. Returns whether there was none.
+    pub(crate) fn keep_error(&self, result: Result<()>) -> bool {
+        let Err(error) = result else { return true };
+        if self.is_ours() {
+            lock(&self.0.drop_error).get_or_insert(error);
+        }
+        false
+    }
+
+    /// False in a forked child, where the driver is gone and locks may be held for ever.
+    #[inline]
+    pub(crate) fn is_ours(&self) -> bool {
+        self.0.birthplace.is_here()
+    }
+
+    #[inline]
+    pub(crate) fn api(&self) -> Result<&dyn DeviceApi> {
+        if self.is_ours() { Ok(&*self.0.api) } else { Err(Error::Forked { device: self.id().to_owned() }) }
+    }
+
+    /// The one lock for the ledger and the placement of every pool.
+    #[inline]
+    pub(crate) fn books(&self) -> MutexGuard<'_, Books> {
+        lock(&self.0.books)
+    }
+
+    pub(crate) fn staging(&self) -> &Staging {
+        &self.0.staging
+    }
+
+    pub(crate) fn error(&self, error: DriverError) -> Error {
+        Error::Driver { device: self.id().to_owned(), error }
+    }
+
+    pub(crate) fn unsupported(&self, what: &str) -> Error {
+        Error::Unsupported { device: self.id().to_owned(), what: what.to_owned() }
+    }
+
+    pub(crate) fn check_owns(&self, what: &'static str, owner: &Self) -> Result<()> {
+        if self == owner {
+            return Ok(());
+        }
+        Err(Error::WrongDevice { what, expected: self.id().to_owned(), found: owner.id().to_owned() })
+    }
+
+    #[inline]
+    pub(crate) fn size_cap(&self) -> u64 {
+        self.0.size_cap
+    }
+
+    /// The bytes that a buffer of `bytes` takes.
+    #[inline]
+    pub(crate) fn rounded(&self, bytes: u64) -> Result<u64> {
+        if bytes > self.size_cap() {
+            return Err(Error::TooLarge {
+                device: self.id().to_owned(),
+                requested_bytes: bytes,
+                max_bytes: self.size_cap(),
+            });
+        }
+        let mask = self.properties().alignment_bytes - 1;
+        Ok((bytes + mask) & !mask)
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if self.birthplace.is_here() {
+            self.staging.free_all(&*self.api);
+        } else {
+            std::mem::forget(Arc::clone(&self.api));
+        }
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.id()).finish()
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.id())
+    }
+}

@@ -1,0 +1,133 @@
+//! Streams: queues of work that run in order.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::{Device, Event};
+use crate::Result;
+use crate::backend::RawStream;
+
+/// A queue whose work runs in order. Clones are cheap, and are the same stream.
+///
+/// Buffers keep the streams that use them alive. Dropping the last handle waits for the stream's work.
+#[derive(Clone)]
+pub struct Stream {
+    device: Device,
+    /// `None` for the default stream.
+    made: Option<Arc<Made>>,
+}
+
+struct Made {
+    device: Device,
+    raw: RawStream,
+    id: u64,
+    is_adopted: bool,
+}
+
+impl Device {
+    /// The stream that calls use unless they are given another. Asking for it calls no driver.
+    pub fn default_stream(&self) -> Stream {
+        Stream { device: self.clone(), made: None }
+    }
+
+    /// Makes a stream that runs beside the others.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Driver`](crate::Error::Driver) if the driver cannot make one.
+    pub fn create_stream(&self) -> Result<Stream> {
+        let raw = self.api()?.create_stream().map_err(|error| self.error(error))?;
+        Ok(Stream::wrap(self, raw, false))
+    }
+}
+
+impl Stream {
+    fn wrap(device: &Device, raw: RawStream, is_adopted: bool) -> Self {
+        let id = device.0.last_stream_id.fetch_add(1, Ordering::Relaxed) + 1;
+        Self { device: device.clone(), made: Some(Arc::new(Made { device: device.clone(), raw, id, is_adopted })) }
+    }
+
+    pub(crate) fn adopt(device: &Device, raw: RawStream) -> Self {
+        if raw == RawStream::DEFAULT { device.default_stream() } else { Self::wrap(device, raw, true) }
+    }
+
+    /// The device that runs the stream.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The number by which statistics and traces name the stream. The default stream is 0, and a
+    /// device never gives a number twice.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        self.made.as_ref().map_or(0, |made| made.id)
+    }
+
+    pub(crate) fn raw(&self) -> RawStream {
+        self.made.as_ref().map_or(RawStream::DEFAULT, |made| made.raw)
+    }
+
+    /// Waits for the work queued so far.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Driver`](crate::Error::Driver) if that work, or the wait, failed.
+    pub fn sync(&self) -> Result<()> {
+        // SAFETY: `self` keeps the stream alive.
+        unsafe { self.device.api()?.sync_stream(self.raw()) }.map_err(|error| self.device.error(error))
+    }
+
+    /// Marks the end of the work queued so far.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Driver`](crate::Error::Driver) if the driver fails.
+    pub fn record_event(&self) -> Result<Event> {
+        Event::record(self)
+    }
+
+    /// Makes later work on this stream start after `event`. The calling thread does not wait.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::WrongDevice`](crate::Error::WrongDevice) for another device's event, and
+    /// [`Error::Driver`](crate::Error::Driver) if the driver fails.
+    pub fn wait_event(&self, event: &Event) -> Result<()> {
+        self.device.check_owns("event", event.device())?;
+        // SAFETY: both are alive, and of this device.
+        unsafe { self.device.api()?.wait_event(self.raw(), event.raw()) }.map_err(|error| self.device.error(error))
+    }
+
+    /// Makes later work on this stream start after the work queued on `other` so far.
+    pub(crate) fn follow(&self, other: &Self) -> Result<()> {
+        if self.raw() == other.raw() { Ok(()) } else { self.wait_event(&other.record_event()?) }
+    }
+}
+
+impl Drop for Made {
+    fn drop(&mut self) {
+        if let (false, Ok(api)) = (self.is_adopted, self.device.api()) {
+            // SAFETY: this was the last handle, and the stream is destroyed only once it is idle.
+            let result = unsafe { api.sync_stream(self.raw).and_then(|()| api.destroy_stream(self.raw)) };
+            self.device.keep_error(result.map_err(|error| self.device.error(error)));
+        }
+    }
+}
+
+impl PartialEq for Stream {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.device == other.device && self.id() == other.id()
+    }
+}
+
+impl Eq for Stream {}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stream").field("device", &self.device.id()).field("id", &self.id()).finish()
+    }
+}

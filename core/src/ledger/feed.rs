@@ -1,0 +1,162 @@
+//! Telling gauges, recorders and the history of each change.
+//!
+//! Changes are queued under the device's lock, so they are in order, and delivered outside it, so
+//! that those who hear them may call back. One thread delivers at a time.
+
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, MutexGuard};
+use std::time::SystemTime;
+
+use super::{Books, Extent, Holder, Ledger};
+use crate::Device;
+use crate::gauge::{self, Gauge};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Action {
+    Allocate,
+    Free { is_awaited: bool },
+    Settle,
+    Grow { is_paged: bool },
+    Shrink { is_paged: bool },
+    Fail { available_bytes: Option<u64> },
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Change {
+    pub action: Action,
+    pub extent: Extent,
+    pub holder: Holder,
+    pub tag: Arc<str>,
+    pub thread: u64,
+    pub time: SystemTime,
+}
+
+pub(crate) trait Listener: Send + Sync {
+    fn hear(&self, change: &Change);
+}
+
+type Listeners = Arc<[Arc<dyn Listener>]>;
+
+enum Message {
+    Allocated {
+        bytes: u64,
+        depth: u8,
+    },
+    Reserved {
+        bytes: u64,
+        depth: u8,
+    },
+    /// With those who listened when it happened.
+    Change(Change, Listeners),
+}
+
+#[derive(Default)]
+pub(crate) struct Feed {
+    listeners: Option<Listeners>,
+    queue: Vec<Message>,
+    /// The last queue that was delivered, kept for its capacity.
+    spare: Vec<Message>,
+    is_delivering: bool,
+    gauges: Option<[Gauge; 2]>,
+}
+
+/// A gauge backend that allocates for each value would otherwise hear itself for ever.
+const MAX_DEPTH: u8 = 1;
+
+thread_local! {
+    /// 0 in users' own code, 1 in a backend that hears of their change, 2 in one that hears of a backend's.
+    static DEPTH: Cell<u8> = const { Cell::new(0) };
+    static THREAD: u64 = {
+        static LAST: AtomicU64 = AtomicU64::new(0);
+        LAST.fetch_add(1, Ordering::Relaxed) + 1
+    };
+}
+
+impl Feed {
+    #[inline]
+    pub fn is_on(&self) -> bool {
+        self.listeners.is_some() | gauge::has_factories()
+    }
+
+    pub fn add(&mut self, listener: Arc<dyn Listener>) {
+        self.listeners = Some(self.listeners.iter().flat_map(|all| all.iter().cloned()).chain([listener]).collect());
+    }
+
+    /// The caller still holds `listener`, so no users' code is dropped under the lock.
+    pub fn remove<T: Listener>(&mut self, listener: &Arc<T>) {
+        let all = self.listeners.iter().flat_map(|all| all.iter());
+        let rest: Listeners =
+            all.filter(|other| !std::ptr::addr_eq(Arc::as_ptr(other), Arc::as_ptr(listener))).cloned().collect();
+        self.listeners = (!rest.is_empty()).then_some(rest);
+    }
+}
+
+impl Ledger {
+    #[cold]
+    pub(super) fn announce(&mut self, action: Action, extent: Extent, holder: Holder) {
+        let depth = DEPTH.get();
+        if gauge::has_factories() && depth <= MAX_DEPTH {
+            self.feed.queue.extend(match action {
+                Action::Allocate | Action::Free { .. } => {
+                    Some(Message::Allocated { bytes: self.allocated_bytes, depth })
+                }
+                Action::Grow { .. } | Action::Shrink { .. } => {
+                    Some(Message::Reserved { bytes: self.reserved_bytes, depth })
+                }
+                Action::Settle | Action::Fail { .. } => None,
+            });
+        }
+        if let Some(listeners) = &self.feed.listeners {
+            let tag = Arc::clone(self.tags.name(holder.tag));
+            let change = Change { action, extent, holder, tag, thread: THREAD.with(|id| *id), time: SystemTime::now() };
+            self.feed.queue.push(Message::Change(change, Arc::clone(listeners)));
+        }
+    }
+}
+
+impl Device {
+    /// Unlocks, and delivers what is queued. The caller holds no other lock of ours.
+    #[inline]
+    pub(crate) fn publish<'a>(&'a self, books: MutexGuard<'a, Books>) {
+        if !books.ledger.feed.queue.is_empty() {
+            self.deliver(books);
+        }
+    }
+
+    #[cold]
+    fn deliver<'a>(&'a self, mut books: MutexGuard<'a, Books>) {
+        if std::mem::replace(&mut books.ledger.feed.is_delivering, true) {
+            return;
+        }
+        let outer_depth = DEPTH.get();
+        let mut gauges = books.ledger.feed.gauges;
+        let mut batch = std::mem::take(&mut books.ledger.feed.spare);
+        while !books.ledger.feed.queue.is_empty() {
+            std::mem::swap(&mut batch, &mut books.ledger.feed.queue);
+            drop(books);
+            for message in batch.drain(..) {
+                let mut record = |which: usize, bytes: u64, depth: u8| {
+                    DEPTH.set(depth + 1);
+                    let gauges = gauges.get_or_insert_with(|| [self.allocated_gauge(), self.reserved_gauge()]);
+                    gauges[which].record(i64::try_from(bytes).unwrap_or(i64::MAX));
+                    DEPTH.set(outer_depth);
+                };
+                match message {
+                    Message::Allocated { bytes, depth } => record(0, bytes, depth),
+                    Message::Reserved { bytes, depth } => record(1, bytes, depth),
+                    Message::Change(change, listeners) => {
+                        for listener in listeners.iter() {
+                            // A recorder writes to users' code, whose panic must not end the delivery.
+                            _ = catch_unwind(AssertUnwindSafe(|| listener.hear(&change)));
+                        }
+                    }
+                }
+            }
+            books = self.books();
+        }
+        let feed = &mut books.ledger.feed;
+        (feed.spare, feed.gauges, feed.is_delivering) = (batch, gauges, false);
+    }
+}

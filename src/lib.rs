@@ -1,0 +1,3 @@
+//! One device API over CUDA, Vulkan, OpenCL, ROCm and the CPU.
+
+pub use highwater_core::*;
