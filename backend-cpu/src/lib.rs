@@ -1,1 +1,23 @@
-//! The CPU backend of highwater.
+//! The CPU backend of highwater: one device, whose memory is the host's RAM.
+//!
+//! It needs no driver. Work runs at once on the calling thread, so every stream is always idle and
+//! every event done. On Linux it also maps pages, for the pool.
+
+mod attrs;
+mod device;
+mod host;
+pub mod interop;
+mod memory;
+#[cfg(target_os = "linux")]
+mod pages;
+
+use highwater_core::{DeviceApi, Unavailable};
+
+/// The one CPU device.
+///
+/// # Errors
+///
+/// None: the signature is that of every backend.
+pub fn discover() -> Result<Vec<Box<dyn DeviceApi>>, Unavailable> {
+    Ok(vec![Box::new(device::Cpu::new())])
+}

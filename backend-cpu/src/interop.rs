@@ -1,0 +1,41 @@
+//! Pointers to the CPU's buffers, and buffers over memory of your own.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+
+use highwater_core::backend::{self, RawAllocation, Span};
+use highwater_core::{Buffer, Result, Stream};
+
+use crate::device::{Cpu, start};
+use crate::memory;
+
+/// The buffer's first byte, or null if it is empty.
+///
+/// The pointer is valid for the buffer's length and life, and aligned to 64 bytes unless the buffer
+/// was adopted. Do not write through it while another thread uses the buffer.
+///
+/// # Errors
+///
+/// [`Error::WrongBackend`](highwater_core::Error::WrongBackend) if the buffer is not the CPU's.
+pub fn host_pointer(buffer: &Buffer) -> Result<*mut u8> {
+    backend::typed_api::<Cpu>(buffer.device(), "cpu")?;
+    Ok(backend::span(buffer).map_or(std::ptr::null_mut(), start))
+}
+
+/// Wraps `len` bytes of your own as a buffer on `home`. They count as external, and are never freed.
+///
+/// # Errors
+///
+/// [`Error::WrongBackend`](highwater_core::Error::WrongBackend) if the stream is not the CPU's.
+///
+/// # Safety
+///
+/// The bytes must be initialised, and valid for reads and writes from any thread until the buffer
+/// is dropped. No other buffer, and no slice handed to a call on this one, may cover any of them.
+/// Nothing may write them during such a call, or read them during one that writes.
+pub unsafe fn adopt_buffer(home: &Stream, pointer: NonNull<u8>, len: u64) -> Result<Buffer> {
+    backend::typed_api::<Cpu>(home.device(), "cpu")?;
+    let span = Span { allocation: RawAllocation(memory::handle(pointer.as_ptr())), offset: 0, len };
+    // SAFETY: the caller's promise.
+    Ok(unsafe { backend::adopt_buffer(home, span) })
+}

@@ -1,0 +1,52 @@
+//! Allocations on the heap. A handle is the address of the first byte.
+#![allow(unsafe_code)]
+
+use std::alloc::{self, Layout};
+use std::ptr::{self, NonNull};
+
+use highwater_core::backend::DriverResult;
+use highwater_core::{DriverError, DriverErrorKind};
+
+/// A cache line, and the widest vector load.
+pub(crate) const ALIGNMENT_BYTES: usize = 64;
+
+pub(crate) fn handle(pointer: *mut u8) -> u64 {
+    pointer.expose_provenance() as u64
+}
+
+pub(crate) fn pointer(handle: u64, offset: u64) -> *mut u8 {
+    ptr::with_exposed_provenance_mut((handle + offset) as usize)
+}
+
+/// Asked for an alignment, the system's allocator writes the zeroes itself and so touches every
+/// page. We ask for none, and skip to an aligned address, whose distance is kept in the byte before it.
+fn padded(bytes: u64) -> Option<Layout> {
+    Layout::array::<u8>(usize::try_from(bytes).ok()?.checked_add(ALIGNMENT_BYTES)?).ok()
+}
+
+/// Zeroed memory, which takes RAM only as it is written.
+pub(crate) fn alloc(bytes: u64) -> DriverResult<NonNull<u8>> {
+    // SAFETY: the padding keeps the size above zero.
+    let block = padded(bytes).and_then(|layout| NonNull::new(unsafe { alloc::alloc_zeroed(layout) }));
+    let refused =
+        || DriverError::new(DriverErrorKind::OutOfMemory, "calloc", format!("the system refused {bytes} bytes"));
+    let block = block.ok_or_else(refused)?;
+    let skipped = ALIGNMENT_BYTES - block.addr().get() % ALIGNMENT_BYTES;
+    // SAFETY: at least one byte is skipped, and at most the padding.
+    unsafe {
+        let start = block.add(skipped);
+        start.sub(1).write(skipped as u8);
+        Ok(start)
+    }
+}
+
+/// # Safety
+///
+/// `handle` names the result of [`alloc()`] for `bytes`, and is not used again.
+pub(crate) unsafe fn free(handle: u64, bytes: u64) {
+    let start = pointer(handle, 0);
+    if let Some(layout) = padded(bytes) {
+        // SAFETY: this undoes `alloc`.
+        unsafe { alloc::dealloc(start.sub(start.sub(1).read().into()), layout) };
+    }
+}
