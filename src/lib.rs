@@ -1,3 +1,131 @@
-//! One device API over CUDA, Vulkan, OpenCL, ROCm and the CPU.
+//! One device API over CUDA, Vulkan, OpenCL, ROCm and the CPU. It answers three questions: will it
+//! fit, what holds the memory, and why did it run out.
+//!
+//! ```
+//! use highwater::{Array, DType, Fit};
+//!
+//! let dev = highwater::device("cpu")?; // or "cuda:0", "vulkan:1", …
+//! println!("{:?} of {:?} bytes available", dev.available_global_memory(), dev.total_global_memory());
+//! assert_eq!(dev.will_fit(&[4 << 20]), Fit::Yes);
+//!
+//! let scope = dev.peak_scope();
+//! let x = Array::zeros(&dev, &[1024, 1024], DType::F32)?;
+//! assert_eq!(dev.bytes_in_use(), 4 << 20);
+//! drop(x);
+//! assert_eq!((dev.bytes_in_use(), scope.peak_bytes()), (0, 4 << 20));
+//! # Ok::<(), highwater::Error>(())
+//! ```
+//!
+//! # Finding devices
+//!
+//! Drivers load at run time, so one binary runs everywhere and builds with no SDK. [`device`] loads
+//! only the backend that it is asked for. [`devices`] loads them all, and [`unavailable`] says why
+//! the others offer nothing.
+//!
+//! ```
+//! for dev in highwater::devices() {
+//!     match dev.memory() {
+//!         Ok(memory) => println!("{dev}: {:?} bytes available, by {}", memory.available_bytes, memory.source),
+//!         Err(error) => println!("{error}"),
+//!     }
+//! }
+//! for missing in highwater::unavailable() {
+//!     println!("{missing}");
+//! }
+//! ```
+//!
+//! # Features
+//!
+//! None is on by default. The CPU backend is always there.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cuda`, `rocm`, `vulkan`, `opencl` | That backend, and a module of that name with its raw handles |
+//! | `metrics` | A bridge from [gauges](gauge) to the `metrics` crate |
+//! | `snapshot` | Snapshots for PyTorch's memory viewer |
 
+mod borrow;
+mod cards;
+mod registry;
+#[cfg(test)]
+mod tests;
+
+pub use cards::cards;
+pub use highwater_backend_cpu::interop as cpu;
 pub use highwater_core::*;
+use registry::{Backend, CPU, Registry};
+
+#[allow(unused_macros)]
+macro_rules! optional {
+    ($feature:literal, $discover:path) => {
+        Backend::new(
+            $feature,
+            cfg_select! {
+                feature = $feature => Some($discover),
+                _ => None,
+            },
+        )
+    };
+}
+
+// A backend joins with `optional!("cuda", highwater_backend_cuda::discover)` in place of its `None` row.
+static BACKENDS: [Backend; 5] = [
+    Backend::new("cuda", None),
+    Backend::new("rocm", None),
+    Backend::new("vulkan", None),
+    Backend::new("opencl", None),
+    Backend::new(CPU, Some(highwater_backend_cpu::discover)),
+];
+
+static REGISTRY: Registry = Registry(&BACKENDS);
+
+/// Opens a device by its id: `cuda:0`, `rocm:0`, `vulkan:0`, `opencl:0` or `cpu`. A backend's name
+/// alone means its first device.
+///
+/// Only that backend is loaded, and no driver context is opened. An id always gives the same device,
+/// and so the same ledger.
+///
+/// ```
+/// let dev = highwater::device("cuda").or_else(|_| highwater::device("cpu"))?;
+/// assert_eq!(dev, highwater::device(dev.id())?);
+/// # Ok::<(), highwater::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// [`Error::Unavailable`] if the backend is not compiled in or offers no device here, and
+/// [`Error::UnknownDevice`] for any other name.
+pub fn device(name: &str) -> Result<Device> {
+    REGISTRY.device(name)
+}
+
+/// Every device of every backend, in the order of [`backends`]. The last is the CPU.
+///
+/// One card may be here several times, once for each driver that sees it: see [`cards`].
+pub fn devices() -> Vec<Device> {
+    BACKENDS.iter().filter_map(|backend| REGISTRY.devices(backend).ok()).flatten().cloned().collect()
+}
+
+/// The devices of one backend, of which there is at least one. No other backend is loaded.
+///
+/// ```
+/// assert_eq!(highwater::devices_of("cpu")?, [highwater::device("cpu")?]);
+/// # Ok::<(), highwater::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// As [`device`].
+pub fn devices_of(backend: &str) -> Result<Vec<Device>> {
+    REGISTRY.devices_of(backend).map(<[Device]>::to_vec)
+}
+
+/// The names of all backends, compiled in or not: `cuda`, `rocm`, `vulkan`, `opencl` and `cpu`.
+pub fn backends() -> impl Iterator<Item = &'static str> {
+    BACKENDS.iter().map(|backend| backend.name)
+}
+
+/// Why each backend that offers no device does not. Loads them all.
+pub fn unavailable() -> Vec<Unavailable> {
+    BACKENDS.iter().filter_map(|backend| REGISTRY.devices(backend).err()).cloned().collect()
+}

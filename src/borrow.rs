@@ -1,0 +1,50 @@
+//! Filling in a reading from another route to the same memory.
+
+use highwater_core::{Device, MemoryKind, Reading};
+
+use crate::cards;
+use crate::registry::{CPU, Registry};
+
+/// The device's own reading, with a better available figure if another device has one.
+pub fn improve(registry: Registry, device: &Device, own: Reading) -> Reading {
+    let from_host = || {
+        let host = registry.device(CPU).ok().filter(|host| host != device)?;
+        let mut reading = borrow(&own, &host)?;
+        reading.is_estimate = true;
+        Some(reading)
+    };
+    let properties = device.properties();
+    let better = match properties.kind {
+        // Any other figure would be that of the whole card.
+        _ if properties.is_partition => None,
+        // These drivers count the file cache as taken, though the system gives it up on demand.
+        MemoryKind::Unified if matches!(device.backend(), "cuda" | "rocm") => from_host(),
+        _ if own.available_bytes.is_some() => None,
+        MemoryKind::Host => from_host(),
+        _ => from_same_card(registry, device, &own),
+    };
+    better.unwrap_or(own)
+}
+
+/// Asks only the backends ahead of the device's own: they have the better figures, and no two
+/// devices can then ask each other.
+fn from_same_card(registry: Registry, device: &Device, own: &Reading) -> Option<Reading> {
+    if device.uuid().is_none() && device.pci_address().is_none() {
+        return None;
+    }
+    let mut seen = registry.devices_of(device.backend()).ok()?.to_vec();
+    registry.0.iter().take_while(|backend| backend.name != device.backend()).find_map(|backend| {
+        seen.extend_from_slice(registry.devices(backend).ok()?);
+        let card = cards(&seen).into_iter().find(|card| card.contains(device))?;
+        card.iter().filter(|lender| lender.backend() == backend.name).find_map(|lender| borrow(own, lender))
+    })
+}
+
+fn borrow(own: &Reading, lender: &Device) -> Option<Reading> {
+    let theirs = lender.memory().ok()?;
+    let mut reading = Reading::new(theirs.source, own.total_bytes, Some(theirs.available_bytes?));
+    reading.is_estimate = theirs.is_estimate;
+    reading.is_host_memory = own.is_host_memory || theirs.is_host_memory;
+    reading.borrowed_from = theirs.borrowed_from.or_else(|| Some(lender.id().to_owned()));
+    Some(reading)
+}

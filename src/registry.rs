@@ -1,0 +1,74 @@
+//! The backends, each loaded on first use, and their devices by name.
+
+use std::sync::OnceLock;
+
+use highwater_core::backend::open_with;
+use highwater_core::{Device, DeviceApi, Error, Result, Unavailable, UnavailableKind};
+
+use crate::borrow;
+
+/// The one backend whose only device has no index in its id.
+pub const CPU: &str = "cpu";
+
+pub type Discover = fn() -> Result<Vec<Box<dyn DeviceApi>>, Unavailable>;
+
+pub struct Backend {
+    pub name: &'static str,
+    /// `None` if its feature is off.
+    discover: Option<Discover>,
+    devices: OnceLock<Result<Vec<Device>, Unavailable>>,
+}
+
+impl Backend {
+    pub const fn new(name: &'static str, discover: Option<Discover>) -> Self {
+        Self { name, discover, devices: OnceLock::new() }
+    }
+}
+
+/// Backends in the order of preference, both for work and for readings.
+#[derive(Clone, Copy)]
+pub struct Registry(pub &'static [Backend]);
+
+impl Registry {
+    pub fn devices(self, backend: &'static Backend) -> Result<&'static [Device], &'static Unavailable> {
+        backend.devices.get_or_init(|| self.load(backend)).as_deref()
+    }
+
+    fn load(self, backend: &Backend) -> Result<Vec<Device>, Unavailable> {
+        let name = backend.name;
+        let discover = backend.discover.ok_or_else(|| {
+            let reason = format!("it was not compiled in: turn on highwater's \"{name}\" feature");
+            Unavailable::new(name, UnavailableKind::NotCompiled, reason)
+        })?;
+        let open = |(index, api)| {
+            let id = if name == CPU { name.to_owned() } else { format!("{name}:{index}") };
+            open_with(id, api, move |device, own| Ok(borrow::improve(self, device, own?)))
+        };
+        Ok(discover()?.into_iter().enumerate().map(open).collect())
+    }
+
+    pub fn devices_of(self, name: &str) -> Result<&'static [Device]> {
+        let backend = self.backend(name).ok_or_else(|| self.unknown_backend(name))?;
+        self.devices(backend).map_err(|reason| reason.clone().into())
+    }
+
+    pub fn device(self, name: &str) -> Result<Device> {
+        let (backend, index) = name.split_once(':').unwrap_or((name, "0"));
+        let backend = self.backend(backend).ok_or_else(|| self.unknown_backend(name))?;
+        let devices = self.devices(backend).map_err(Unavailable::clone)?;
+        index.parse().ok().and_then(|index: usize| devices.get(index)).cloned().ok_or_else(|| Error::UnknownDevice {
+            name: name.to_owned(),
+            known: devices.iter().map(Device::to_string).collect(),
+        })
+    }
+
+    fn backend(self, name: &str) -> Option<&'static Backend> {
+        self.0.iter().find(|backend| backend.name == name)
+    }
+
+    /// Offers backends and not devices, so that a typing mistake loads no driver.
+    fn unknown_backend(self, name: &str) -> Error {
+        let compiled = self.0.iter().filter(|backend| backend.discover.is_some());
+        Error::UnknownDevice { name: name.to_owned(), known: compiled.map(|backend| backend.name.to_owned()).collect() }
+    }
+}
