@@ -1,0 +1,19 @@
+//! The cases, a file for each subject.
+
+mod arrays;
+mod attributes;
+mod copies;
+mod lifetimes;
+mod limits;
+mod streams;
+mod usage;
+
+pub use copies::copy_to;
+
+use crate::case::Case;
+
+/// Every case that takes one device.
+pub fn all() -> Vec<Case> {
+    let subjects = [attributes::all, arrays::all, usage::all, copies::all, limits::all, streams::all, lifetimes::all];
+    subjects.into_iter().flat_map(|subject| subject()).collect()
+}

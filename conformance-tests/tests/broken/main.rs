@@ -1,0 +1,99 @@
+//! The suite passes a sound backend that it has never seen, and fails each flaw put into it.
+
+mod toy;
+
+use highwater_conformance_tests::failures;
+use highwater_core::Device;
+use toy::{Flaw, shared_toy, toy};
+
+#[track_caller]
+fn assert_passes(device: &Device, filter: &str) {
+    let failed = failures(device, filter);
+    assert!(failed.is_empty(), "{failed:#?}");
+}
+
+#[track_caller]
+fn assert_caught(device: &Device, case: &str, message: &str) {
+    let failed = failures(device, case);
+    assert!(matches!(&failed[..], [failure] if failure.message.contains(message)), "{case}: {failed:#?}");
+}
+
+/// Another process that grows by 16 MiB at each of the first 30 readings, and then rests.
+fn growing(reading: u64) -> u64 {
+    reading.min(30) << 24
+}
+
+/// Another process that now and then takes 64 MiB for the length of one reading.
+fn flickering(reading: u64) -> u64 {
+    if reading.is_multiple_of(17) { 64 << 20 } else { 0 }
+}
+
+#[test]
+fn a_sound_backend_passes() {
+    assert_passes(&toy(Flaw::None), "");
+}
+
+#[test]
+fn memory_usage_passes_in_a_half_used_granule() {
+    let device = toy(Flaw::None);
+    let _half = device.alloc(1 << 20).unwrap();
+    assert_passes(&device, "memory_usage::uint8");
+}
+
+#[test]
+fn memory_usage_passes_while_other_processes_move_the_figure() {
+    for others in [growing, flickering] {
+        assert_passes(&shared_toy(Flaw::None, others), "memory_usage");
+    }
+}
+
+#[test]
+fn a_leak_on_free_is_caught() {
+    assert_caught(&toy(Flaw::LeaksOnFree), "memory_usage::uint8", "does not follow allocations");
+    assert_caught(&toy(Flaw::LeaksOnFree), "runs_out_of_memory_and_recovers", "after freeing them");
+}
+
+#[test]
+fn a_constant_available_figure_is_caught() {
+    assert_caught(&toy(Flaw::ConstantAvailable), "memory_usage::float32", "does not follow allocations");
+}
+
+#[test]
+fn other_processes_do_not_hide_a_flaw() {
+    for flaw in [Flaw::LeaksOnFree, Flaw::ConstantAvailable] {
+        assert_caught(&shared_toy(flaw, flickering), "memory_usage::float32", "does not follow allocations");
+    }
+}
+
+#[test]
+fn an_ignored_offset_is_caught() {
+    for (call, case) in [
+        ("write", "writes_keep_to_their_offsets"),
+        ("read", "reads_keep_to_their_offsets"),
+        ("copy's source", "copies_keep_to_their_offsets"),
+        ("copy's target", "copies_keep_to_their_offsets"),
+        ("fill", "fills_keep_to_their_offsets"),
+    ] {
+        assert_caught(&toy(Flaw::IgnoresOffsetIn(call)), case, "is wrong");
+    }
+}
+
+#[test]
+fn a_fill_rounded_up_to_words_is_caught() {
+    assert_caught(&toy(Flaw::FillsWholeWords), "fills_keep_to_their_offsets", "is wrong");
+}
+
+#[test]
+fn an_attribute_in_the_wrong_unit_is_caught() {
+    assert_caught(&toy(Flaw::ClockInMegahertz), "attributes_agree", "kHz");
+}
+
+#[test]
+fn running_out_as_another_error_is_caught() {
+    assert_caught(&toy(Flaw::HidesOutOfMemory), "runs_out_of_memory_and_recovers", "expected Error::OutOfMemory");
+}
+
+#[test]
+fn a_failed_drop_is_caught() {
+    assert_caught(&toy(Flaw::FailsToFree), "create::float32", "a drop failed");
+}
