@@ -1,0 +1,160 @@
+//! OpenCL's own handles, for launching your kernels, and adoption of those you already have.
+//!
+//! Handles are plain pointers, so you may use any version of opencl3, or another crate. They are
+//! lent: retain one before giving it to a type that releases it when dropped.
+//!
+//! All streams of a device share the in-order [`queue`]. A kernel queued there is ordered with every
+//! copy, fill and reuse of memory. On a queue of your own, nothing orders it, and OpenCL leaves it
+//! undefined to use one part of a pooled block while another queue writes any other part.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use highwater_core::backend::{self, RawAllocation, Span};
+use highwater_core::{Buffer, Device, DriverError, Error, Result, Stream};
+use opencl3::command_queue::{
+    CL_QUEUE_CONTEXT, CL_QUEUE_DEVICE, CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE, CL_QUEUE_PROPERTIES,
+    get_command_queue_data,
+};
+use opencl3::memory::{CL_MEM_CONTEXT, CL_MEM_OBJECT_BUFFER, CL_MEM_TYPE, get_mem_object_data};
+use opencl3::types::{cl_command_queue_properties, cl_mem_object_type};
+
+use crate::attrs::Hardware;
+use crate::context::Context;
+use crate::device::OpenCl;
+use crate::error::check;
+use crate::handle::{decode, decode_object};
+use crate::{BACKEND, memory};
+
+fn api(device: &Device) -> Result<&OpenCl> {
+    backend::typed_api(device, BACKEND)
+}
+
+fn opened(device: &Device) -> Result<&Context> {
+    api(device)?.context().map_err(|error| backend::driver_error(device, error))
+}
+
+/// The `cl_platform_id`.
+///
+/// # Errors
+///
+/// [`Error::WrongBackend`], or [`Error::Driver`].
+pub fn platform(device: &Device) -> Result<*mut c_void> {
+    api(device)?.hardware.platform().map_err(|error| backend::driver_error(device, error))
+}
+
+/// The `cl_device_id`.
+///
+/// # Errors
+///
+/// [`Error::WrongBackend`].
+pub fn device_id(device: &Device) -> Result<*mut c_void> {
+    Ok(api(device)?.hardware.id())
+}
+
+/// The `cl_context`, made now if this is the device's first use. It lives as long as the device.
+///
+/// # Errors
+///
+/// [`Error::WrongBackend`], or [`Error::Driver`].
+pub fn context(device: &Device) -> Result<*mut c_void> {
+    Ok(opened(device)?.context.raw())
+}
+
+/// The `cl_command_queue` behind `stream`. It lives as long as the device.
+///
+/// # Errors
+///
+/// [`Error::WrongBackend`], or [`Error::Driver`].
+pub fn queue(stream: &Stream) -> Result<*mut c_void> {
+    Ok(opened(stream.device())?.queue.raw())
+}
+
+/// A `cl_mem` that covers exactly `buffer`, or null if that is empty. It lives as long as the buffer.
+///
+/// Where the buffer is part of a larger allocation, this is a sub-buffer, made on the first request.
+///
+/// # Errors
+///
+/// [`Error::WrongBackend`], or [`Error::Driver`].
+pub fn mem(buffer: &Buffer) -> Result<*mut c_void> {
+    let device = buffer.device();
+    api(device)?;
+    let Some(span) = backend::span(buffer) else { return Ok(ptr::null_mut()) };
+    // SAFETY: `buffer` keeps its span alive.
+    let make = || unsafe { memory::exactly(span) }.map_err(|error| backend::driver_error(device, error));
+    Ok(backend::attachment(buffer, make)?.raw())
+}
+
+/// A device that allocates in the context of your `cl_command_queue`, and runs all its work there.
+///
+/// It has a ledger of its own and a name like `opencl:adopted-0`. It retains the queue and the
+/// context, so you may release yours at any time.
+///
+/// # Errors
+///
+/// [`Error::InvalidArgument`] if the queue is out of order or the driver refuses it, and
+/// [`Error::Unavailable`] if its device is older than OpenCL 1.2.
+///
+/// # Safety
+///
+/// `queue` must be a live queue, from the OpenCL library that this crate loads.
+pub unsafe fn adopt_queue(queue: *mut c_void) -> Result<Device> {
+    static ADOPTED: AtomicU64 = AtomicU64::new(0);
+    let refused = |error: DriverError| Error::InvalidArgument(format!("the queue cannot be adopted: {error}"));
+    let ask = |name| get_command_queue_data(queue, name);
+    let read = || {
+        Ok((
+            decode(ask(CL_QUEUE_PROPERTIES))?,
+            decode_object(ask(CL_QUEUE_CONTEXT))?,
+            decode_object(ask(CL_QUEUE_DEVICE))?,
+        ))
+    };
+    let answers: Result<(cl_command_queue_properties, _, _), i32> = read();
+    let (properties, context, device) = check("clGetCommandQueueInfo", answers).map_err(refused)?;
+    if properties & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE != 0 {
+        return Err(Error::InvalidArgument("the queue runs commands out of order: adopt an in-order queue".into()));
+    }
+    let hardware = Hardware::new(device)?;
+    // SAFETY: the queue is alive and in order, and has named its context and device.
+    let context = unsafe { Context::retain(context, device, queue) }.map_err(refused)?;
+    let id = format!("{BACKEND}:adopted-{}", ADOPTED.fetch_add(1, Ordering::Relaxed));
+    Ok(backend::open(id, Box::new(OpenCl::new(hardware, Some(context)))))
+}
+
+/// Wraps the whole of your `cl_mem`, which may be a sub-buffer, as a buffer on `home`.
+///
+/// It counts as external. The buffer holds a reference of its own, and never releases yours.
+///
+/// # Errors
+///
+/// [`Error::WrongBackend`]; [`Error::InvalidArgument`] for an image, or memory of another context;
+/// or [`Error::Driver`].
+///
+/// # Safety
+///
+/// `mem` must be a live memory object whose bytes are initialised. While the result lives, no other
+/// buffer may cover any of them, they must not be mapped, and work that uses them on another queue
+/// must be ordered by you.
+pub unsafe fn adopt_buffer(home: &Stream, mem: *mut c_void) -> Result<Buffer> {
+    let device = home.device();
+    let failed = |error| backend::driver_error(device, error);
+    let ours = context(device)?;
+    let theirs =
+        check("clGetMemObjectInfo", decode_object(get_mem_object_data(mem, CL_MEM_CONTEXT))).map_err(failed)?;
+    if theirs != ours {
+        let message = format!("the cl_mem belongs to another context than {device}: adopt a queue of its own context");
+        return Err(Error::InvalidArgument(message));
+    }
+    if decode::<cl_mem_object_type>(get_mem_object_data(mem, CL_MEM_TYPE)) != Ok(CL_MEM_OBJECT_BUFFER) {
+        return Err(Error::InvalidArgument("the cl_mem is an image or a pipe: adopt a buffer".into()));
+    }
+    // SAFETY: the caller's promise, and our reference keeps the memory alive.
+    unsafe {
+        let len = memory::size(mem).map_err(failed)?;
+        let allocation = RawAllocation(memory::retain(mem).map_err(failed)?.into_handle());
+        Ok(backend::adopt_buffer(home, Span { allocation, offset: 0, len }))
+    }
+}

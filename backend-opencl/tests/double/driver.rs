@@ -1,0 +1,184 @@
+//! A test double for an OpenCL library, which the tests build with `rustc` alone. It runs no command.
+//!
+//! `DOUBLE_PLATFORMS` lists its platforms: `broken` and `empty` have no device, and each other name
+//! has one. A device holds 64 MiB, and finds a buffer's memory only on first use. `nvidia` refuses
+//! that use when it is queued, and the others when it is waited for.
+#![allow(non_snake_case)]
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+const TOTAL: usize = 64 << 20;
+const ALLOCATION_FAILURE: i32 = -4;
+const INVALID_VALUE: i32 = -30;
+
+static USED: AtomicUsize = AtomicUsize::new(0);
+
+/// Platforms, devices, contexts and queues are all a place in the list, from 1.
+type Id = usize;
+
+struct Mem {
+    size: usize,
+    is_resident: bool,
+}
+
+fn platforms() -> Vec<String> {
+    std::env::var("DOUBLE_PLATFORMS").unwrap().split_whitespace().map(String::from).collect()
+}
+
+fn name(id: Id) -> String {
+    platforms().remove(id - 1)
+}
+
+fn text(value: &str) -> Vec<u8> {
+    value.bytes().chain([0]).collect()
+}
+
+fn uints(values: &[u32]) -> Vec<u8> {
+    values.iter().flat_map(|value| value.to_ne_bytes()).collect()
+}
+
+unsafe fn answer(bytes: &[u8], room: usize, out: *mut u8, size: *mut usize) -> i32 {
+    if !out.is_null() && room < bytes.len() {
+        return INVALID_VALUE;
+    }
+    if !out.is_null() {
+        out.copy_from(bytes.as_ptr(), bytes.len());
+    }
+    size.as_mut().map(|size| *size = bytes.len());
+    0
+}
+
+#[no_mangle]
+unsafe extern "C" fn clGetPlatformIDs(room: u32, out: *mut Id, count: *mut u32) -> i32 {
+    (0..room as usize).for_each(|index| out.add(index).write(index + 1));
+    count.as_mut().map(|count| *count = platforms().len() as u32);
+    if platforms().is_empty() {
+        -1001
+    } else {
+        0
+    }
+}
+
+#[no_mangle]
+unsafe extern "C" fn clGetPlatformInfo(_: Id, _: u32, room: usize, out: *mut u8, size: *mut usize) -> i32 {
+    answer(&text("OpenCL 3.0 test double"), room, out, size)
+}
+
+#[no_mangle]
+unsafe extern "C" fn clGetDeviceIDs(platform: Id, _: u64, _: u32, out: *mut Id, count: *mut u32) -> i32 {
+    match name(platform).as_str() {
+        "broken" => return -6,
+        "empty" => return -1,
+        _ => {}
+    }
+    out.as_mut().map(|out| *out = platform);
+    count.as_mut().map(|count| *count = 1);
+    0
+}
+
+#[no_mangle]
+unsafe extern "C" fn clGetDeviceInfo(device: Id, query: u32, room: usize, out: *mut u8, size: *mut usize) -> i32 {
+    let name = name(device);
+    let bytes = match (query, name.as_str()) {
+        (0x1000, _) => 4_u64.to_ne_bytes().into(),                  // TYPE: a GPU
+        (0x100C, _) => uints(&[1980]),                              // MAX_CLOCK_FREQUENCY
+        (0x1010, _) => (TOTAL as u64 * 3 / 4).to_ne_bytes().into(), // MAX_MEM_ALLOC_SIZE
+        (0x1019, _) => uints(&[4096]),                              // MEM_BASE_ADDR_ALIGN
+        (0x101F, _) => (TOTAL as u64).to_ne_bytes().into(),         // GLOBAL_MEM_SIZE
+        (0x102B, "amd") => text("gfx90a:sramecc+:xnack-"),          // NAME
+        (0x102B, _) => text(&format!("{name} test double")),
+        (0x102F, "old") => text("OpenCL 1.1 test double"), // VERSION
+        (0x102F, _) => text("OpenCL 2.0 test double"),
+        (0x1030, "nvidia") => text("cl_nv_device_attribute_query"), // EXTENSIONS
+        (0x1030, "amd") => text("cl_amd_device_attribute_query"),
+        (0x1030, _) => text("cl_khr_device_uuid  cl_khr_pci_bus_info"),
+        (0x1031, _) => device.to_ne_bytes().into(),             // PLATFORM
+        (0x1035, _) => uints(&[(name == "integrated").into()]), // HOST_UNIFIED_MEMORY
+        (0x104A, "amd") => uints(&[256]),                       // IMAGE_PITCH_ALIGNMENT
+        (0x104A, _) => uints(&[0]),
+        // Every device answers these, whatever its extensions.
+        (0x106A, _) => (1..=16).collect(),         // UUID_KHR
+        (0x410F, _) => uints(&[0, 0, 2, 0]),       // PCI_BUS_INFO_KHR
+        (0x4002, _) => uints(&[65536]),            // REGISTERS_PER_BLOCK_NV
+        (0x4003, _) => uints(&[32]),               // WARP_SIZE_NV
+        (0x4008, _) => uints(&[0x3b]),             // PCI_BUS_ID_NV
+        (0x4009, _) => uints(&[5 << 3 | 1]),       // PCI_SLOT_ID_NV
+        (0x400A, _) => uints(&[2]),                // PCI_DOMAIN_ID_NV
+        (0x4037, _) => vec![1; 3],                 // TOPOLOGY_AMD, too short
+        (0x4038, _) => text("Radeon test double"), // BOARD_NAME_AMD
+        (0x4039, _) => vec![1; 16],                // GLOBAL_FREE_MEMORY_AMD
+        (0x4043, _) => uints(&[64]),               // WAVEFRONT_WIDTH_AMD
+        _ => return INVALID_VALUE,
+    };
+    answer(&bytes, room, out, size)
+}
+
+#[no_mangle]
+unsafe extern "C" fn clCreateContext(_: usize, _: u32, devices: *const Id, _: usize, _: usize, status: *mut i32) -> Id {
+    *status = if name(*devices) == "full" { -5 } else { 0 };
+    *devices
+}
+
+#[no_mangle]
+unsafe extern "C" fn clCreateCommandQueue(_: Id, device: Id, _: u64, status: *mut i32) -> Id {
+    *status = 0;
+    device
+}
+
+#[no_mangle]
+unsafe extern "C" fn clCreateBuffer(_: Id, _: u64, size: usize, _: usize, status: *mut i32) -> *mut Mem {
+    *status = 0;
+    Box::into_raw(Box::new(Mem { size, is_resident: false }))
+}
+
+#[no_mangle]
+unsafe extern "C" fn clEnqueueWriteBuffer(
+    queue: Id,
+    mem: &mut Mem,
+    _: u32,
+    _: usize,
+    _: usize,
+    _: usize,
+    _: u32,
+    _: usize,
+    event: *mut *mut i32,
+) -> i32 {
+    if !mem.is_resident && USED.load(Relaxed) + mem.size <= TOTAL {
+        USED.fetch_add(mem.size, Relaxed);
+        mem.is_resident = true;
+    }
+    if !mem.is_resident && name(queue) == "nvidia" {
+        return ALLOCATION_FAILURE;
+    }
+    *event = Box::into_raw(Box::new(if mem.is_resident { 0 } else { ALLOCATION_FAILURE }));
+    0
+}
+
+#[no_mangle]
+unsafe extern "C" fn clWaitForEvents(_: u32, events: *const *const i32) -> i32 {
+    if **events == 0 {
+        0
+    } else {
+        -14
+    }
+}
+
+#[no_mangle]
+unsafe extern "C" fn clGetEventInfo(event: &i32, _: u32, room: usize, out: *mut u8, size: *mut usize) -> i32 {
+    answer(&event.to_ne_bytes(), room, out, size)
+}
+
+#[no_mangle]
+unsafe extern "C" fn clReleaseMemObject(mem: Box<Mem>) -> i32 {
+    USED.fetch_sub(if mem.is_resident { mem.size } else { 0 }, Relaxed);
+    if platforms() == ["crashed"] {
+        -5
+    } else {
+        0
+    }
+}
+
+#[no_mangle]
+extern "C" fn clFinish(_: Id) -> i32 {
+    0
+}

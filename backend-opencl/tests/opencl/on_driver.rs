@@ -1,0 +1,170 @@
+//! Cases on each installed device.
+
+use std::ptr;
+
+use highwater_backend_opencl::interop;
+use highwater_core::{Device, Error, MemoryKind};
+use libtest_mimic::Trial;
+use opencl3::command_queue::{CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE, CommandQueue, enqueue_marker_with_wait_list};
+use opencl3::context::Context;
+use opencl3::event::{CL_COMPLETE, Event, create_user_event, set_user_event_status};
+use opencl3::memory::{self, CL_MEM_READ_WRITE, CL_MEM_REFERENCE_COUNT, CL_MEM_SIZE, ClMem, get_mem_object_info};
+use opencl3::types::CL_BLOCKING;
+
+type Check = fn(&Device);
+
+const CASES: &[(&str, Check)] = &[
+    ("attributes_are_the_drivers", attributes_are_the_drivers),
+    ("mem_covers_exactly_its_buffer", mem_covers_exactly_its_buffer),
+    ("queued_work_holds_back_events_but_not_allocation", queued_work_holds_back_events_but_not_allocation),
+    ("adopted_queue_and_buffer_stay_their_owners", adopted_queue_and_buffer_stay_their_owners),
+    ("buffer_of_another_context_is_refused", buffer_of_another_context_is_refused),
+    ("out_of_order_queue_is_refused", out_of_order_queue_is_refused),
+    ("allocation_leaves_host_pages_untouched", allocation_leaves_host_pages_untouched),
+];
+
+pub fn trials() -> Vec<Trial> {
+    let is_required =
+        std::env::var("HIGHWATER_REQUIRE").is_ok_and(|list| list.split(',').any(|name| name.trim() == "opencl"));
+    let found = crate::devices();
+    let mut trials = Vec::new();
+    for &(name, check) in CASES {
+        match found.clone() {
+            Ok(devices) => trials.extend(devices.into_iter().map(|device| {
+                let obstacle = obstacle(name, &device);
+                let trial = Trial::test(format!("{device}::{name}"), move || {
+                    check(&device);
+                    Ok(())
+                });
+                trial.with_ignored_flag(obstacle.is_some()).with_kind(obstacle.unwrap_or_default())
+            })),
+            Err(refusal) => {
+                let reason = refusal.reason.clone();
+                trials.push(
+                    Trial::test(name, move || Err(refusal.into())).with_ignored_flag(!is_required).with_kind(reason),
+                );
+            }
+        }
+    }
+    trials
+}
+
+fn obstacle(case: &str, device: &Device) -> Option<&'static str> {
+    let queues = raw_device(device).queue_on_host_properties().unwrap();
+    let is_linux_host = cfg!(target_os = "linux") && device.properties().kind == MemoryKind::Host;
+    match case {
+        "out_of_order_queue_is_refused" if queues & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE == 0 => {
+            Some("the device has no such queues")
+        }
+        "allocation_leaves_host_pages_untouched" if !is_linux_host => Some("needs a CPU device on Linux"),
+        _ => None,
+    }
+}
+
+fn raw_device(device: &Device) -> opencl3::device::Device {
+    opencl3::device::Device::new(interop::device_id(device).unwrap())
+}
+
+fn own_context(device: &Device) -> Context {
+    Context::from_device(&raw_device(device)).unwrap()
+}
+
+fn own_buffer(context: &Context) -> memory::Buffer<u8> {
+    // SAFETY: no host memory is named.
+    unsafe { memory::Buffer::create(context, CL_MEM_READ_WRITE, 4, ptr::null_mut()) }.unwrap()
+}
+
+fn attributes_are_the_drivers(device: &Device) {
+    let raw = raw_device(device);
+    assert_eq!(interop::platform(device).unwrap(), raw.platform().unwrap());
+    assert_eq!(device.total_global_memory(), raw.global_mem_size().ok());
+    assert_eq!(device.max_shared_memory_per_block(), raw.local_mem_size().ok());
+    assert_eq!(device.max_threads_per_block(), Some(raw.max_work_group_size().unwrap() as u64));
+    assert_eq!(device.multi_processor_count(), Some(raw.max_compute_units().unwrap().into()));
+    assert_eq!(device.properties().alignment_bytes * 8, raw.mem_base_addr_align().unwrap().into());
+    assert_eq!((device.available_global_memory(), device.memory().unwrap().available_bytes), (None, None));
+}
+
+fn mem_covers_exactly_its_buffer(device: &Device) {
+    for len in [5, 4096] {
+        let buffer = device.alloc(len).unwrap();
+        let mem = interop::mem(&buffer).unwrap();
+        assert_eq!(usize::from(get_mem_object_info(mem, CL_MEM_SIZE).unwrap()) as u64, len);
+        assert_eq!(interop::mem(&buffer).unwrap(), mem);
+    }
+    assert!(interop::mem(&device.alloc(0).unwrap()).unwrap().is_null());
+}
+
+fn queued_work_holds_back_events_but_not_allocation(device: &Device) {
+    let (stream, gate) =
+        (device.create_stream().unwrap(), create_user_event(interop::context(device).unwrap()).unwrap());
+    let gate = Event::new(gate);
+    // SAFETY: the queue and the event are alive.
+    let _held =
+        Event::new(unsafe { enqueue_marker_with_wait_list(interop::queue(&stream).unwrap(), 1, &gate.get()) }.unwrap());
+    let mut buffer = device.alloc(4).unwrap();
+    stream.fill(&mut buffer, 0, 4, 9).unwrap();
+    let event = stream.record_event().unwrap();
+    let was_done = event.is_done().unwrap();
+    set_user_event_status(gate.get(), CL_COMPLETE).unwrap();
+    assert!(!was_done);
+    // Polling alone must get there.
+    while !event.is_done().unwrap() {
+        std::thread::yield_now();
+    }
+    assert_eq!(buffer.to_vec().unwrap(), [9; 4]);
+}
+
+fn adopted_queue_and_buffer_stay_their_owners(device: &Device) {
+    let context = own_context(device);
+    let (queue, mut ours) = (CommandQueue::create_default(&context, 0).unwrap(), own_buffer(&context));
+    let mut bytes = *b"neap";
+    // SAFETY: all handles are alive, the copies block, and one queue does all the work.
+    unsafe {
+        queue.enqueue_write_buffer(&mut ours, CL_BLOCKING, 0, &bytes, &[]).unwrap();
+        let adopted = interop::adopt_queue(queue.get()).unwrap();
+        assert!(adopted.id().starts_with("opencl:adopted-"));
+        assert_eq!(interop::context(&adopted).unwrap(), context.get());
+        let mut buffer = interop::adopt_buffer(&adopted.default_stream(), ours.get()).unwrap();
+        assert_eq!((interop::mem(&buffer).unwrap(), buffer.len(), adopted.bytes_in_use()), (ours.get(), 4, 0));
+        let mut letter = adopted.alloc(1).unwrap();
+        letter.write(0, b"l").unwrap();
+        buffer.copy_from(0, &letter, 0, 1).unwrap();
+        drop((buffer, letter, adopted));
+        queue.enqueue_read_buffer(&ours, CL_BLOCKING, 0, &mut bytes, &[]).unwrap();
+        assert_eq!(&bytes, b"leap");
+
+        // No command has touched this one, so only we and its owner can hold it.
+        let (untouched, adopted) = (own_buffer(&context), interop::adopt_queue(queue.get()).unwrap());
+        drop(interop::adopt_buffer(&adopted.default_stream(), untouched.get()).unwrap());
+        assert_eq!(u32::from(get_mem_object_info(untouched.get(), CL_MEM_REFERENCE_COUNT).unwrap()), 1);
+    }
+}
+
+fn buffer_of_another_context_is_refused(device: &Device) {
+    let foreign = own_buffer(&own_context(device));
+    // SAFETY: the buffer is alive.
+    let refusal = unsafe { interop::adopt_buffer(&device.default_stream(), foreign.get()) }.unwrap_err();
+    assert!(matches!(refusal, Error::InvalidArgument(message) if message.contains("another context")));
+}
+
+fn out_of_order_queue_is_refused(device: &Device) {
+    let queue = CommandQueue::create_default(&own_context(device), CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE).unwrap();
+    // SAFETY: the queue is alive.
+    let refusal = unsafe { interop::adopt_queue(queue.get()) }.unwrap_err();
+    assert!(matches!(refusal, Error::InvalidArgument(message) if message.contains("out of order")));
+}
+
+fn allocation_leaves_host_pages_untouched(device: &Device) {
+    let resident_mib = || {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let line = status.lines().find(|line| line.starts_with("VmRSS:")).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() >> 10
+    };
+    interop::context(device).unwrap();
+    let before = resident_mib();
+    let mut buffer = device.alloc(128 << 20).unwrap();
+    assert!(resident_mib() < before + 32);
+    buffer.fill(0, 128 << 20, 1).and_then(|()| device.sync()).unwrap();
+    assert!(resident_mib() > before + 96);
+}
