@@ -1,3 +1,55 @@
 //! The `highwater` program.
 
-fn main() {}
+mod info;
+mod serve;
+mod survey;
+mod text;
+mod watch;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Shows the memory of CUDA, ROCm, Vulkan, OpenCL and CPU devices. With no command, runs `info`.
+#[derive(Parser)]
+#[command(name = "highwater", version, args_conflicts_with_subcommands = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    info: info::Args,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// List devices and their memory, or show all attributes of one
+    Info(info::Args),
+    /// Redraw the list, with each device's highest use so far
+    Watch(watch::Args),
+    /// Export every device's memory to Prometheus, at /metrics
+    Serve(serve::Args),
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let result = match cli.command.unwrap_or(Command::Info(cli.info)) {
+        Command::Info(args) => info::run(&args),
+        Command::Watch(args) => watch::run(&args),
+        Command::Serve(args) => serve::run(&args),
+    };
+    match result {
+        Err(error) if !is_closed_pipe(&error) => {
+            // There is nowhere left to report a failure to write this.
+            let _ = writeln!(io::stderr(), "highwater: {error:#}");
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
+
+/// A reader such as `head` that has seen enough is no failure. Commands write with `writeln!`, since
+/// `println!` would panic.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}

@@ -1,0 +1,79 @@
+//! `highwater info`: the devices, or all that is known of one.
+
+use std::io::{self, Write};
+
+use highwater::{AttrValue, Device, DeviceAttr};
+use serde_json::{Value, json};
+
+use crate::survey::{Row, Survey, json, table};
+use crate::text::{escaped, size};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Show all attributes of this device, such as cuda:0 or cpu
+    device: Option<String>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<()> {
+    let survey = Survey::of(args.device.as_deref())?;
+    let rows = survey.rows();
+    if args.json {
+        return Ok(writeln!(io::stdout(), "{:#}", document(&survey, &rows))?);
+    }
+    let mut lines = table::lines(&rows, None);
+    lines.extend(table::unavailable(&survey.unavailable));
+    if args.device.is_some() {
+        lines.push(String::new());
+        lines.extend(survey.devices().zip(&rows).flat_map(|(device, row)| attributes(device, row)).map(line));
+    }
+    Ok(writeln!(io::stdout(), "{}", lines.join("\n"))?)
+}
+
+fn attributes(device: &Device, row: &Row) -> impl Iterator<Item = (DeviceAttr, Option<AttrValue>)> {
+    DeviceAttr::ALL.iter().map(move |&attr| match attr {
+        // The attribute would make a context, which takes 0.5 GB. NVML has the same figure.
+        DeviceAttr::AvailableGlobalMemory if device.backend() == "cuda" => {
+            let own = row.reading.as_ref().ok().filter(|reading| reading.borrowed_from.is_none());
+            (attr, own.and_then(|reading| reading.available_bytes).map(AttrValue::Int))
+        }
+        _ => (attr, device.attr(attr)),
+    })
+}
+
+fn line((attr, value): (DeviceAttr, Option<AttrValue>)) -> String {
+    use DeviceAttr::*;
+    let shown = match (attr, value) {
+        (_, None) => "unknown".to_owned(),
+        (MaxClockRate, Some(khz)) => format!("{khz} kHz"),
+        (ImagePitchAlignment, Some(bytes)) => format!("{bytes} bytes"),
+        (
+            MaxSharedMemoryPerBlock | L2CacheSizeBytes | TotalGlobalMemory | AvailableGlobalMemory | MaxAllocationBytes,
+            Some(AttrValue::Int(bytes)),
+        ) => format!("{bytes} bytes ({})", size(bytes)),
+        (_, Some(value)) => escaped(&value.to_string()),
+    };
+    format!("  {:28} {shown}", attr.name())
+}
+
+fn document(survey: &Survey, rows: &[Row]) -> Value {
+    let devices = survey.devices().zip(rows).map(|(device, row)| {
+        let mut entry = json::device(row);
+        entry["attributes"] = attributes(device, row).map(|(attr, value)| (attr.name(), value.map(to_json))).collect();
+        entry
+    });
+    let unavailable =
+        survey.unavailable.iter().map(|missing| json!({ "backend": missing.backend, "reason": missing.reason }));
+    json!({ "version": json::VERSION, "devices": Value::from_iter(devices), "unavailable": Value::from_iter(unavailable) })
+}
+
+fn to_json(value: AttrValue) -> Value {
+    match value {
+        AttrValue::Bool(value) => json!(value),
+        AttrValue::Int(value) => json!(value),
+        AttrValue::Dims(value) => json!(value),
+        other => json!(other.to_string()),
+    }
+}
