@@ -52,6 +52,8 @@ mod tests;
 
 pub use cards::cards;
 pub use highwater_backend_cpu::interop as cpu;
+#[cfg(feature = "opencl")]
+pub use highwater_backend_opencl::interop as opencl;
 pub use highwater_core::*;
 use registry::{Backend, CPU, Registry};
 
@@ -73,7 +75,7 @@ static BACKENDS: [Backend; 5] = [
     Backend::new("cuda", None),
     Backend::new("rocm", None),
     Backend::new("vulkan", None),
-    Backend::new("opencl", None),
+    optional!("opencl", highwater_backend_opencl::discover),
     Backend::new(CPU, Some(highwater_backend_cpu::discover)),
 ];
 
