@@ -1,0 +1,84 @@
+//! NVML, which reads a card's memory without a context.
+
+use std::sync::{LazyLock, OnceLock};
+
+use highwater_backend_twin::Vendor;
+use highwater_core::backend::DriverResult;
+use highwater_core::{DriverError, DriverErrorKind};
+use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::{Device, Nvml};
+
+use crate::device::Cuda;
+
+static NVML: LazyLock<Result<Nvml, NvmlError>> = LazyLock::new(Nvml::init);
+
+pub fn driver_version() -> Option<String> {
+    NVML.as_ref().ok()?.sys_driver_version().ok()
+}
+
+/// NVML's handle for a CUDA device, found on first need. The two number their devices differently.
+#[derive(Default)]
+pub struct Link(OnceLock<Device<'static>>);
+
+impl Link {
+    /// `None` where NVML is not installed, or has no figure, as for an integrated GPU.
+    pub fn free_bytes(&self, cuda: &Cuda, total_bytes: u64) -> DriverResult<Option<u64>> {
+        let nvml = match &*NVML {
+            Ok(nvml) => nvml,
+            Err(error) => return unknown_or_failed("nvmlInit", error),
+        };
+        let device = match self.0.get() {
+            Some(device) => device,
+            None => match find(nvml, cuda) {
+                Ok(device) => self.0.get_or_init(|| device),
+                Err(error) => return unknown_or_failed("nvmlDeviceGetHandleByUUID", &error),
+            },
+        };
+        let call = "nvmlDeviceGetMemoryInfo";
+        match device.memory_info() {
+            Ok(memory) if is_same_memory(memory.total, total_bytes) => Ok(Some(memory.free)),
+            Ok(_) => Err(failure(call, "NVML sees a whole card, of which this device is a part")),
+            Err(error) => unknown_or_failed(call, &error),
+        }
+    }
+}
+
+fn find(nvml: &'static Nvml, cuda: &Cuda) -> Result<Device<'static>, NvmlError> {
+    let prefix = if cuda.is_mig_slice() { "MIG" } else { "GPU" };
+    let uuid = format!("{prefix}-{}", cuda.card().uuid().ok_or(NvmlError::NotFound)?);
+    // Two cards can have one UUID, so the card at the device's address is preferred.
+    let at_address = cuda.card().pci_address().and_then(|address| nvml.device_by_pci_bus_id(address.to_string()).ok());
+    match at_address {
+        Some(device) if device.uuid().is_ok_and(|own| own == uuid) => Ok(device),
+        _ => nvml.device_by_uuid(uuid),
+    }
+}
+
+/// NVML's total adds what the driver keeps for itself, an eighth at most. A part of a card is at
+/// most half of it.
+fn is_same_memory(nvml_total_bytes: u64, cuda_total_bytes: u64) -> bool {
+    nvml_total_bytes / 3 * 2 <= cuda_total_bytes
+}
+
+fn unknown_or_failed(call: &'static str, error: &NvmlError) -> DriverResult<Option<u64>> {
+    match error {
+        NvmlError::LibloadingError(_) | NvmlError::FailedToLoadSymbol(_) | NvmlError::NotSupported => Ok(None),
+        _ => Err(failure(call, &error.to_string())),
+    }
+}
+
+fn failure(call: &'static str, cause: &str) -> DriverError {
+    let detail = format!("{cause}; available_global_memory() asks CUDA instead, which opens a context");
+    DriverError::new(DriverErrorKind::Other, call, detail)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_same_memory;
+
+    #[test]
+    fn reserved_memory_is_not_taken_for_a_larger_card() {
+        assert!(is_same_memory(16 << 30, 14 << 30));
+        assert!(!is_same_memory(80 << 30, 40 << 30));
+    }
+}

@@ -1,0 +1,97 @@
+//! One device.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+
+use highwater_backend_twin::{Call, Card, Figure, Handle, Vendor, out};
+use highwater_core::Reading;
+use highwater_core::backend::DriverResult;
+
+use crate::driver::Driver;
+use crate::{BACKEND, attrs};
+
+pub struct Rocm {
+    driver: &'static Driver,
+    card: Card,
+}
+
+impl Rocm {
+    pub fn new(driver: &'static Driver, ordinal: c_int) -> Self {
+        // SAFETY: the table was filled from the runtime, whose handle for a device is its ordinal.
+        Self { driver, card: unsafe { Card::new(&driver.calls, ordinal) } }
+    }
+
+    #[inline]
+    fn while_current<T>(&self, work: impl FnOnce() -> DriverResult<T>) -> DriverResult<T> {
+        // SAFETY: the runtime writes one integer.
+        let previous = out(|ordinal| unsafe { self.driver.get_device.run((ordinal,)) })?;
+        if previous == self.card.handle() {
+            return work();
+        }
+        // SAFETY: the runtime checks the ordinal.
+        let make_current = |ordinal| unsafe { self.driver.set_device.run((ordinal,)) };
+        make_current(self.card.handle())?;
+        let result = work();
+        // Should this fail, `result` is still true, and may own memory.
+        _ = make_current(previous);
+        result
+    }
+
+    /// HIP also keeps a failure for `hipGetLastError`, where the caller's next launch would be
+    /// blamed for it, as for an allocation that a pool went on to satisfy.
+    #[inline]
+    fn settled<T>(&self, result: DriverResult<T>) -> DriverResult<T> {
+        // SAFETY: the call takes no arguments.
+        result.inspect_err(|_| _ = unsafe { self.driver.take_last_error.run(()) })
+    }
+
+    fn version(&self, call: &Call<(*mut c_int,)>) -> Option<String> {
+        // SAFETY: the runtime writes one integer.
+        self.settled(out(|version| unsafe { call.run((version,)) })).ok().map(attrs::version_text)
+    }
+}
+
+// SAFETY: `within` sets the device that `card` names.
+unsafe impl Vendor for Rocm {
+    const BACKEND: &'static str = BACKEND;
+
+    #[inline]
+    fn card(&self) -> Card {
+        self.card
+    }
+
+    #[inline]
+    fn within<T>(&self, work: impl FnOnce() -> DriverResult<T>) -> DriverResult<T> {
+        self.settled(self.while_current(work))
+    }
+
+    fn figure(&self, figure: Figure) -> Option<c_int> {
+        let (attribute, ordinal) = (attrs::attribute_of(figure), self.card.handle());
+        // SAFETY: the runtime writes one integer.
+        self.settled(out(|value| unsafe { self.driver.device_attribute.run((value, attribute, ordinal)) })).ok()
+    }
+
+    fn api_version(&self) -> Option<String> {
+        self.version(&self.driver.runtime_version)
+    }
+
+    fn driver_version(&self) -> Option<String> {
+        self.version(&self.driver.driver_version)
+    }
+
+    fn memory(&self) -> DriverResult<Reading> {
+        self.within(|| self.card.reading("hipMemGetInfo", Some(self.card.free_bytes_of_current()?)))
+    }
+
+    unsafe fn copy_from_peer(&self, stream: Handle, dst: u64, peer: &Self, src: u64, bytes: usize) -> DriverResult<()> {
+        let args = (dst, self.card.handle(), src, peer.card.handle(), bytes, stream);
+        // SAFETY: the caller's promise.
+        self.within(|| unsafe { self.driver.copy_peer.run(args) })
+    }
+
+    fn gcn_arch(&self) -> Option<String> {
+        let call = self.driver.device_properties.as_ref()?;
+        // SAFETY: there is room for the struct of any version.
+        self.settled(out(|properties| unsafe { call.run((properties, self.card.handle())) })).ok()?.gcn_arch()
+    }
+}

@@ -1,0 +1,222 @@
+// The CUDA test double: devices and contexts.
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "cuda_double.h"
+
+// What a context took on an H200. A card that is too small for that gives a quarter of itself.
+static size_t context_bytes(const Card *card) { return card->total >= 1024 * MIB ? 524 * MIB : card->total / 4; }
+
+bool is_initialized;
+static struct CUctx_st primary[MAX_CARDS];
+static _Thread_local struct {
+  CUcontext contexts[32];
+  int depth;
+} stack;
+
+void configure_cuda(void) { configure("HIGHWATER_DOUBLE_CUDA", "1536,1280,1024", "CUDA_VISIBLE_DEVICES"); }
+
+int current_card(Card **card) {
+  if (!stack.depth) return CUDA_ERROR_INVALID_CONTEXT;
+  CUcontext context = stack.contexts[stack.depth - 1];
+  *card = context->card;
+  return context->references ? OK : CUDA_ERROR_CONTEXT_IS_DESTROYED;
+}
+
+CUresult cuInit(unsigned flags) {
+  LOCK;
+  TRY(fault_ ?: flags ? INVALID_VALUE : OK);
+  configure_cuda();
+  is_initialized = visible_count > 0;
+  return is_initialized ? OK : NO_DEVICE;
+}
+
+CUresult cuDriverGetVersion(int *version) {
+  const char *configured = getenv("HIGHWATER_DOUBLE_CUDA_VERSION");
+  *version = configured ? atoi(configured) : CUDA_VERSION;
+  return OK;
+}
+
+CUresult cuGetErrorName(CUresult error, const char **text) {
+  *text = error ? "CUDA_ERROR (test double)" : "CUDA_SUCCESS";
+  return OK;
+}
+
+CUresult cuGetErrorString(CUresult error, const char **text) { return cuGetErrorName(error, text); }
+
+CUresult cuDeviceGetCount(int *count) {
+  ENTER;
+  *count = visible_count;
+  return OK;
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal) {
+  ENTER_DEVICE(ordinal);
+  *device = ordinal;
+  return OK;
+}
+
+CUresult cuDeviceGetName(char *name, int len, CUdevice device) {
+  ENTER_DEVICE(device);
+  bool is_slice = (card->quirks & (MIG | DISGUISED)) == MIG;
+  snprintf(name, len, "CUDA test double %d%s", card->slot, is_slice ? " MIG 1g" : "");
+  return OK;
+}
+
+CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device) {
+  ENTER_DEVICE(device);
+  card_uuid(card, false, uuid);
+  return OK;
+}
+
+#undef cuDeviceGetUuid
+CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) {
+  ENTER_DEVICE(device);
+  card_uuid(card, true, uuid);
+  return OK;
+}
+
+CUresult cuDeviceGetPCIBusId(char *text, int len, CUdevice device) {
+  ENTER_DEVICE(device);
+  card_address(card, text, len);
+  return OK;
+}
+
+CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) {
+  ENTER_DEVICE(device);
+  *bytes = card->total;
+  return OK;
+}
+
+// No two figures are equal where they need not be, so that a mix-up shows.
+static int attribute_of(const Card *card, CUdevice_attribute attribute) {
+  switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK: return 1024;
+    case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X: return 1024;
+    case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y: return 512;
+    case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z: return 64;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK: return 49152;
+    case CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK: return 65536;
+    case CU_DEVICE_ATTRIBUTE_WARP_SIZE: return 32;
+    case CU_DEVICE_ATTRIBUTE_CLOCK_RATE: return 1980000;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return 132;
+    case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: return 60 * MIB;
+    case CU_DEVICE_ATTRIBUTE_TEXTURE_PITCH_ALIGNMENT: return 128;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return 9;
+    case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING: return 1;
+    case CU_DEVICE_ATTRIBUTE_INTEGRATED: return !!(card->quirks & INTEGRATED);
+    case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: return !(card->quirks & UNPAGED);
+    default: return 0;
+  }
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+  ENTER_DEVICE(device);
+  if (attribute < 1 || attribute >= CU_DEVICE_ATTRIBUTE_MAX) return INVALID_VALUE;
+  *value = attribute_of(card, attribute);
+  return OK;
+}
+
+static int retain(CUcontext context, Card *card) {
+  if (!context->references) {
+    if (context_bytes(card) > card->total - card->used) return OUT_OF_MEMORY;
+    card->used += context_bytes(card);
+  }
+  context->card = card;
+  context->references++;
+  return OK;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+  ENTER_DEVICE(device);
+  TRY(retain(&primary[card->slot], card));
+  *context = &primary[card->slot];
+  return OK;
+}
+
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
+  ENTER_DEVICE(device);
+  if (!primary[card->slot].references) misuse("a primary context was released more often than it was retained");
+  if (!--primary[card->slot].references) card->used -= context_bytes(card);
+  return OK;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *is_active) {
+  ENTER_DEVICE(device);
+  *flags = 0;
+  *is_active = primary[card->slot].references > 0;
+  return OK;
+}
+
+// The stack is the thread's own, so its calls take no lock and are as cheap as the real ones.
+static int push(CUcontext context) {
+  if (!context) return INVALID_VALUE;
+  if (stack.depth == sizeof stack.contexts / sizeof *stack.contexts) misuse("contexts are pushed and not popped");
+  stack.contexts[stack.depth++] = context;
+  return OK;
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+  count_call(__func__);
+  return push(context);
+}
+
+CUresult cuCtxPopCurrent(CUcontext *context) {
+  count_call(__func__);
+  if (!stack.depth) return CUDA_ERROR_INVALID_CONTEXT;
+  stack.depth--;
+  if (context) *context = stack.contexts[stack.depth];
+  return OK;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  count_call(__func__);
+  if (stack.depth) stack.depth--;
+  return context ? push(context) : OK;
+}
+
+CUresult cuCtxGetCurrent(CUcontext *context) {
+  count_call(__func__);
+  *context = stack.depth ? stack.contexts[stack.depth - 1] : NULL;
+  return OK;
+}
+
+// Such a context has its own cost, but shares its card's streams and memory, and is never destroyed.
+CUresult cuCtxCreate(CUcontext *context, CUctxCreateParams *parameters, unsigned flags, CUdevice device) {
+  ENTER_DEVICE(device);
+  if (parameters || flags) return NOT_SUPPORTED;
+  *context = new_handle("context", sizeof **context);
+  TRY(retain(*context, card));
+  return push(*context);
+}
+
+CUresult cuCtxGetDevice(CUdevice *device) {
+  ENTER_CONTEXT;
+  *device = card->ordinal;
+  return OK;
+}
+
+CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) {
+  ENTER_CONTEXT;
+  *context = &primary[card_of_stream(find_stream(card, stream))->slot];
+  return OK;
+}
+
+static bool are_linked(const Card *a, const Card *b) { return a != b && !((a->quirks | b->quirks) & (UNLINKED | MIG)); }
+
+CUresult cuDeviceCanAccessPeer(int *can, CUdevice device, CUdevice peer) {
+  ENTER_DEVICE(device);
+  Card *other;
+  TRY(find_card(peer, &other));
+  *can = are_linked(card, other);
+  return OK;
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
+  ENTER_CONTEXT;
+  if (flags) return INVALID_VALUE;
+  if (!are_linked(card, peer->card)) return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+  if (peer->card->peers >> card->slot & 1) return CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
+  peer->card->peers |= 1u << card->slot;
+  return OK;
+}

@@ -1,0 +1,77 @@
+// The CUDA test double: virtual memory.
+#include "cuda_double.h"
+
+static int card_at(CUmemLocation location, Card **card) {
+  if (location.type != CU_MEM_LOCATION_TYPE_DEVICE) return INVALID_VALUE;
+  TRY(find_card(location.id, card));
+  return (*card)->quirks & UNPAGED ? NOT_SUPPORTED : OK;
+}
+
+static int card_for(const CUmemAllocationProp *properties, Card **card) {
+  if (properties->type != CU_MEM_ALLOCATION_TYPE_PINNED || properties->win32HandleMetaData) return INVALID_VALUE;
+  return card_at(properties->location, card);
+}
+
+CUresult cuMemGetAllocationGranularity(size_t *bytes, const CUmemAllocationProp *properties,
+                                       CUmemAllocationGranularity_flags option) {
+  ENTER;
+  Card *card;
+  TRY(option > CU_MEM_ALLOC_GRANULARITY_RECOMMENDED ? INVALID_VALUE : card_for(properties, &card));
+  *bytes = GRAIN;
+  return OK;
+}
+
+CUresult cuMemAddressReserve(CUdeviceptr *address, size_t bytes, size_t alignment, CUdeviceptr hint,
+                             unsigned long long flags) {
+  ENTER;
+  if (flags || alignment & (alignment - 1) || hint % GRAIN) return INVALID_VALUE;
+  if (alignment > GRAIN) return NOT_SUPPORTED;
+  uint64_t start;
+  TRY(reserve(bytes, &start));
+  *address = start;
+  return OK;
+}
+
+CUresult cuMemAddressFree(CUdeviceptr address, size_t bytes) {
+  ENTER;
+  return unreserve(address, bytes);
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t bytes, const CUmemAllocationProp *properties,
+                     unsigned long long flags) {
+  ENTER;
+  Card *card;
+  Page *page;
+  TRY(flags ? INVALID_VALUE : card_for(properties, &card));
+  TRY(create_page(card, bytes, &page));
+  *handle = (uintptr_t)page;
+  return OK;
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle page) {
+  ENTER;
+  return release_page((Page *)page);
+}
+
+CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset, CUmemGenericAllocationHandle page,
+                  unsigned long long flags) {
+  ENTER;
+  return flags ? INVALID_VALUE : offset ? NOT_SUPPORTED : map(address, bytes, (Page *)page);
+}
+
+CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
+  ENTER;
+  return unmap(address, bytes);
+}
+
+CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc *access, size_t count) {
+  ENTER;
+  if (!count) return INVALID_VALUE;
+  for (size_t i = 0; i < count; i++) {
+    Card *card;
+    if (access[i].flags != CU_MEM_ACCESS_FLAGS_PROT_READWRITE) return NOT_SUPPORTED;
+    TRY(card_at(access[i].location, &card));
+    TRY(grant(address, bytes, card));
+  }
+  return OK;
+}

@@ -1,0 +1,135 @@
+// A model of a few cards, behind both the CUDA and the HIP test double.
+//
+// Functions return the status codes that the two drivers share. What a real driver refuses is
+// refused with its code; what it would let corrupt memory aborts the process.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+  OK = 0,
+  INVALID_VALUE = 1,
+  OUT_OF_MEMORY = 2,
+  NOT_INITIALIZED = 3,
+  NO_DEVICE = 100,
+  INVALID_DEVICE = 101,
+  INVALID_HANDLE = 400,
+  NOT_READY = 600,
+  NOT_SUPPORTED = 801,
+  UNKNOWN = 999,
+};
+
+#define MIB ((size_t)1 << 20)
+#define GRAIN (2 * MIB)
+#define MAX_CARDS 16
+#define TRY(call)                \
+  do {                           \
+    int status_ = (call);        \
+    if (status_) return status_; \
+  } while (0)
+
+// cards.c
+
+enum Quirk {
+  INTEGRATED = 1 << 0,  // shares the host's memory, which NVML cannot read
+  MIG = 1 << 1,         // a slice of a card with four times the memory
+  DENIED = 1 << 2,      // NVML refuses to read its memory
+  LOST = 1 << 3,        // every call about it fails
+  CLONED = 1 << 4,      // has the UUID of the card before it
+  INFLATED = 1 << 5,    // reports more free memory than it has
+  UNPAGED = 1 << 6,     // cannot map pages
+  UNLINKED = 1 << 7,    // cannot be a peer
+  FULL = 1 << 8,        // another process holds all but 8 MiB
+  DISGUISED = 1 << 9,   // with MIG: shows the whole card's name and UUID
+};
+
+typedef struct Card {
+  int slot;     // its place in the configuration
+  int ordinal;  // its number among the visible cards
+  unsigned quirks;
+  size_t total, used;
+  unsigned char uuid[16];
+  unsigned peers;  // a bit for each slot that may reach its allocations
+  struct Slab *slabs;
+  struct Stream *default_stream;
+} Card;
+
+extern Card cards[MAX_CARDS];
+extern int card_count, visible_count;
+
+// Reads the cards from the variable `config`, once, and picks those that `visible` lists.
+void configure(const char *config, const char *otherwise, const char *visible);
+int find_card(int ordinal, Card **card);
+size_t free_bytes(const Card *card);
+void card_uuid(const Card *card, bool of_whole_card, void *uuid);
+void card_address(const Card *card, char *text, int len);
+_Noreturn void misuse(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+// Counts a call, and aborts in a child that was forked after `configure`.
+void count_call(const char *name);
+// Counts a call and takes the model's lock. Returns the fault that a test has set for it, if any.
+int enter(const char *name);
+void leave(int *unused);
+// Holds the lock until the function returns.
+#define LOCK int fault_ __attribute__((cleanup(leave))) = enter(__func__)
+
+// memory.c
+
+typedef struct Page Page;
+
+int allocate(Card *card, size_t bytes, uint64_t *address);
+int release(uint64_t address);
+int pin(size_t bytes, void **start);
+int unpin(void *start);
+int reserve(size_t bytes, uint64_t *address);
+int unreserve(uint64_t address, size_t bytes);
+int create_page(Card *card, size_t bytes, Page **page);
+int release_page(Page *page);
+int map(uint64_t address, size_t bytes, Page *page);
+int unmap(uint64_t address, size_t bytes);
+int grant(uint64_t address, size_t bytes, const Card *card);
+// Whether `card` may read and write all of the range.
+bool can_reach(const Card *card, uint64_t address, size_t bytes);
+// The host memory behind `address`. Shortens `bytes` to what is contiguous there.
+char *resolve(uint64_t address, size_t *bytes);
+
+// queue.c
+
+typedef struct Stream Stream;
+typedef struct Event Event;
+
+// A copy or a fill. Each side is a device address, or the host's if its flag says so.
+typedef struct Work {
+  uint64_t dst, src;
+  size_t bytes;
+  bool to_host, from_host, is_fill;
+  unsigned char value;
+} Work;
+
+// Live handles, so that a dead one is noticed. `kind` is compared by its text.
+void *new_handle(const char *kind, size_t bytes);
+void check_handle(const char *kind, const void *handle);
+void retire_handle(void *handle);
+
+// Null and 1 name the default stream of `current`.
+Stream *find_stream(Card *current, void *handle);
+Stream *create_stream(Card *card);
+Card *card_of_stream(const Stream *stream);
+int destroy_stream(void *handle);
+// Queues work whose device sides the stream's card can reach. `source` reaches the source instead, if given.
+int submit(Stream *stream, Work work, const Card *source);
+int sync_stream(Stream *stream);
+int query_stream(Stream *stream);
+// Runs everything queued on `card`.
+int sync_card(const Card *card);
+// Aborts if queued work still names any of the range.
+void expect_idle(const char *action, uint64_t address, size_t bytes);
+
+Event *create_event(Card *card);
+int destroy_event(Event *event);
+int record_event(Event *event, Stream *stream);
+int query_event(Event *event);
+int sync_event(Event *event);
+int wait_event(Stream *stream, Event *event);

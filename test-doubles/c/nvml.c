@@ -1,0 +1,112 @@
+// The NVML test double. It reads the CUDA double's cards, hidden ones too, and numbers them backwards.
+#include <nvml.h>
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+
+#include "cuda_double.h"
+
+// What the driver keeps of a card, which NVML's total includes and CUDA's does not.
+static size_t reserved_bytes(const Card *card) { return card->total / 32; }
+
+struct nvmlDevice_st {
+  const Card *card;
+  bool is_slice;
+};
+
+static struct nvmlDevice_st wholes[MAX_CARDS], slices[MAX_CARDS];
+static int starts;
+
+#define ENTER_NVML \
+  LOCK;            \
+  TRY(fault_ ?: starts ? NVML_SUCCESS : NVML_ERROR_UNINITIALIZED)
+
+static void uuid_of(nvmlDevice_t device, char *text) {
+  unsigned char bytes[16];
+  card_uuid(device->card, !device->is_slice, bytes);
+  text += sprintf(text, device->is_slice ? "MIG" : "GPU");
+  for (int i = 0; i < 16; i++) text += sprintf(text, "%s%02x", i == 0 || (i >= 4 && i <= 10 && i % 2 == 0) ? "-" : "", bytes[i]);
+}
+
+static nvmlReturn_t give(nvmlDevice_t device, nvmlDevice_t *out) {
+  if (device->card->quirks & LOST) return NVML_ERROR_GPU_IS_LOST;
+  *out = device;
+  return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlInit(void) {
+  LOCK;
+  TRY(fault_);
+  configure_cuda();
+  for (int slot = 0; slot < card_count; slot++) {
+    wholes[slot] = (struct nvmlDevice_st){&cards[slot], false};
+    slices[slot] = (struct nvmlDevice_st){&cards[slot], true};
+  }
+  starts++;
+  return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlShutdown(void) {
+  ENTER_NVML;
+  starts--;
+  return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned len) {
+  ENTER_NVML;
+  snprintf(version, len, "580.0.0");
+  return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetCount(unsigned *count) {
+  ENTER_NVML;
+  *count = card_count;
+  return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetHandleByIndex(unsigned index, nvmlDevice_t *device) {
+  ENTER_NVML;
+  return index < (unsigned)card_count ? give(&wholes[card_count - 1 - index], device) : NVML_ERROR_INVALID_ARGUMENT;
+}
+
+nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device) {
+  ENTER_NVML;
+  for (int slot = card_count - 1; slot >= 0; slot--) {
+    nvmlDevice_t candidate = cards[slot].quirks & MIG && !strncmp(uuid, "MIG", 3) ? &slices[slot] : &wholes[slot];
+    char text[NVML_DEVICE_UUID_V2_BUFFER_SIZE];
+    uuid_of(candidate, text);
+    if (!strcmp(text, uuid)) return give(candidate, device);
+  }
+  return NVML_ERROR_NOT_FOUND;
+}
+
+nvmlReturn_t nvmlDeviceGetHandleByPciBusId(const char *address, nvmlDevice_t *device) {
+  ENTER_NVML;
+  for (int slot = 0; slot < card_count; slot++) {
+    char text[NVML_DEVICE_PCI_BUS_ID_BUFFER_SIZE];
+    card_address(&cards[slot], text, sizeof text);
+    if (!strcasecmp(text, address)) return give(&wholes[slot], device);
+  }
+  return NVML_ERROR_NOT_FOUND;
+}
+
+nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *uuid, unsigned len) {
+  ENTER_NVML;
+  if (len < 41) return NVML_ERROR_INSUFFICIENT_SIZE;
+  uuid_of(device, uuid);
+  return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
+  ENTER_NVML;
+  const Card *card = device->card;
+  if (memory->version != nvmlMemory_v2) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+  if (card->quirks & DENIED) return NVML_ERROR_NO_PERMISSION;
+  if (card->quirks & INTEGRATED) return NVML_ERROR_NOT_SUPPORTED;
+  size_t other_slices = card->quirks & MIG && !device->is_slice ? 3 * card->total : 0;
+  memory->reserved = reserved_bytes(card);
+  memory->total = card->total + other_slices + memory->reserved;
+  memory->free = free_bytes(card) + other_slices;
+  memory->used = card->used;
+  return NVML_SUCCESS;
+}
