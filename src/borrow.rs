@@ -1,9 +1,16 @@
 //! Filling in a reading from another route to the same memory.
 
+use std::cell::Cell;
+
 use highwater_core::{Device, MemoryKind, Reading};
 
 use crate::cards;
 use crate::registry::{CPU, Registry};
+
+thread_local! {
+    /// Set while a lender is asked, so that two routes with no figure do not ask each other for ever.
+    static IS_ASKING: Cell<bool> = const { Cell::new(false) };
+}
 
 /// The device's own reading, with a better available figure if another device has one.
 pub fn improve(registry: Registry, device: &Device, own: Reading) -> Reading {
@@ -26,18 +33,21 @@ pub fn improve(registry: Registry, device: &Device, own: Reading) -> Reading {
     better.unwrap_or(own)
 }
 
-/// Asks only the backends ahead of the device's own: they have the better figures, and no two
-/// devices can then ask each other.
+/// Loads one backend after another, until one has a figure for the card.
 fn from_same_card(registry: Registry, device: &Device, own: &Reading) -> Option<Reading> {
-    if device.uuid().is_none() && device.pci_address().is_none() {
+    if (device.uuid().is_none() && device.pci_address().is_none()) || IS_ASKING.replace(true) {
         return None;
     }
-    let mut seen = registry.devices_of(device.backend()).ok()?.to_vec();
-    registry.0.iter().take_while(|backend| backend.name != device.backend()).find_map(|backend| {
+    let mut seen = registry.devices_of(device.backend()).unwrap_or_default().to_vec();
+    // OpenCL never has a figure, and the CPU is no card.
+    let mut lenders = registry.0.iter().filter(|backend| ![device.backend(), "opencl", CPU].contains(&backend.name));
+    let reading = lenders.find_map(|backend| {
         seen.extend_from_slice(registry.devices(backend).ok()?);
         let card = cards(&seen).into_iter().find(|card| card.contains(device))?;
         card.iter().filter(|lender| lender.backend() == backend.name).find_map(|lender| borrow(own, lender))
-    })
+    });
+    IS_ASKING.set(false);
+    reading
 }
 
 fn borrow(own: &Reading, lender: &Device) -> Option<Reading> {

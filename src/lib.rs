@@ -57,7 +57,6 @@ pub use highwater_backend_opencl::interop as opencl;
 pub use highwater_core::*;
 use registry::{Backend, CPU, Registry};
 
-#[allow(unused_macros)]
 macro_rules! optional {
     ($feature:literal, $discover:path) => {
         Backend::new(

@@ -87,9 +87,14 @@ fn a_missing_backend_and_a_failing_device_hide_nothing_else() {
 }
 
 #[test]
-fn routes_that_all_lack_a_figure_give_none() {
-    let machine = machine(&[("vulkan", || found(&[card(1, 8, None)])), ("opencl", || found(&[card(1, 8, None)]))]);
-    assert_eq!([available(machine, "vulkan"), available(machine, "opencl")], [(None, None), (None, None)]);
+fn a_card_is_unknown_only_if_no_route_has_a_figure() {
+    let machine = machine(&[
+        ("cuda", || found(&[card(1, 8, None), card(2, 8, None)])),
+        ("vulkan", || found(&[card(1, 8, None), card(2, 8, Some(5))])),
+        ("opencl", NEVER_LOADED),
+    ]);
+    assert_eq!([available(machine, "cuda:0"), available(machine, "vulkan:0")], [(None, None), (None, None)]);
+    assert_eq!(available(machine, "cuda:1"), (Some(5), Some("vulkan:1".into())));
 }
 
 #[test]
