@@ -52,8 +52,12 @@ mod tests;
 
 pub use cards::cards;
 pub use highwater_backend_cpu::interop as cpu;
+#[cfg(feature = "cuda")]
+pub use highwater_backend_cuda::interop as cuda;
 #[cfg(feature = "opencl")]
 pub use highwater_backend_opencl::interop as opencl;
+#[cfg(feature = "rocm")]
+pub use highwater_backend_rocm::interop as rocm;
 pub use highwater_core::*;
 use registry::{Backend, CPU, Registry};
 
@@ -71,8 +75,8 @@ macro_rules! optional {
 
 // A backend joins with `optional!("cuda", highwater_backend_cuda::discover)` in place of its `None` row.
 static BACKENDS: [Backend; 5] = [
-    Backend::new("cuda", None),
-    Backend::new("rocm", None),
+    optional!("cuda", highwater_backend_cuda::discover),
+    optional!("rocm", highwater_backend_rocm::discover),
     Backend::new("vulkan", None),
     optional!("opencl", highwater_backend_opencl::discover),
     Backend::new(CPU, Some(highwater_backend_cpu::discover)),
