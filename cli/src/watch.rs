@@ -91,7 +91,7 @@ fn redraw(out: &mut impl Write, interval: Duration, mut lines: Vec<String>) -> i
     // A line that wrapped, or one too many, would scroll the frame.
     let room = usize::from(rows).saturating_sub(1).max(1);
     if lines.len() > room {
-        let note = format!("{} more lines: enlarge the window, or name a device", lines.len() - room + 1);
+        let note = format!("{} more lines: name a device to see it", lines.len() - room + 1);
         lines.splice(room - 1.., [note]);
     }
     queue!(out, MoveTo(0, 0))?;

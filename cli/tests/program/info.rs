@@ -33,7 +33,9 @@ fn json_accounts_for_every_backend() {
         let backend = device["id"].as_str().unwrap().split(':').next().unwrap();
         backends.insert(backend);
         assert_eq!(device["attributes"].as_object().unwrap().len(), DeviceAttr::ALL.len());
-        assert_eq!(device["attributes"]["total_global_memory"], device["memory"]["total_bytes"]);
+        if device["error"].is_null() {
+            assert_eq!(device["attributes"]["total_global_memory"], device["memory"]["total_bytes"]);
+        }
         assert!(backend != "opencl" || device["attributes"]["available_global_memory"].is_null(), "{device}");
     }
     for missing in document["unavailable"].as_array().unwrap() {

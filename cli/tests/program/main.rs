@@ -1,6 +1,7 @@
 //! Tests that run the program as a user does.
 #![allow(clippy::unwrap_used, reason = "clippy does not know that these are tests")]
 
+mod doubles;
 mod info;
 mod serve;
 mod watch;
@@ -27,8 +28,9 @@ fn trial(module: &str, name: &str, test: fn()) -> Trial {
 }
 
 fn main() -> ExitCode {
-    let trials = [info::trials(), watch::trials(), serve::trials()];
-    libtest_mimic::run(&Arguments::from_args(), trials.into_iter().flatten().collect()).exit_code()
+    let arguments = Arguments::from_args();
+    let trials = [info::trials(), watch::trials(), serve::trials(), doubles::trials(&arguments)];
+    libtest_mimic::run(&arguments, trials.into_iter().flatten().collect()).exit_code()
 }
 
 fn highwater(args: &[&str]) -> Command {
