@@ -58,6 +58,8 @@ pub use highwater_backend_cuda::interop as cuda;
 pub use highwater_backend_opencl::interop as opencl;
 #[cfg(feature = "rocm")]
 pub use highwater_backend_rocm::interop as rocm;
+#[cfg(feature = "vulkan")]
+pub use highwater_backend_vulkan::interop as vulkan;
 pub use highwater_core::*;
 use registry::{Backend, CPU, Registry};
 
@@ -73,11 +75,10 @@ macro_rules! optional {
     };
 }
 
-// A backend joins with `optional!("cuda", highwater_backend_cuda::discover)` in place of its `None` row.
 static BACKENDS: [Backend; 5] = [
     optional!("cuda", highwater_backend_cuda::discover),
     optional!("rocm", highwater_backend_rocm::discover),
-    Backend::new("vulkan", None),
+    optional!("vulkan", highwater_backend_vulkan::discover),
     optional!("opencl", highwater_backend_opencl::discover),
     Backend::new(CPU, Some(highwater_backend_cpu::discover)),
 ];
