@@ -43,7 +43,7 @@ pub struct Instance {
     pub raw: ash::Instance,
     /// The highest version of Vulkan that may be used through it.
     pub api_version: u32,
-    is_adopted: bool,
+    pub is_adopted: bool,
 }
 
 impl Instance {

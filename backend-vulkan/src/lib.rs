@@ -21,6 +21,8 @@ mod memory;
 mod options;
 mod physical;
 mod stream;
+#[cfg(test)]
+mod tests;
 mod timeline;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -39,7 +41,11 @@ const BACKEND: &str = "vulkan";
 ///
 /// [`Unavailable`] if there is no loader, no driver or no device, or if they are too old.
 pub fn discover() -> Result<Vec<Box<dyn DeviceApi>>, Unavailable> {
-    let instance = Arc::new(Instance::create()?);
+    devices_of(Instance::create()?)
+}
+
+fn devices_of(instance: Instance) -> Result<Vec<Box<dyn DeviceApi>>, Unavailable> {
+    let instance = Arc::new(instance);
     let (mut devices, mut refusals) = (Vec::<Box<dyn DeviceApi>>::new(), Vec::new());
     for raw in instance.physical_devices()? {
         match Physical::inspect(Arc::clone(&instance), raw) {

@@ -1,0 +1,48 @@
+//! Attributes, readings, and the reason for having no device.
+
+use ash::vk;
+use highwater_backend_vulkan::discover;
+use highwater_core::{Device, DeviceAttr, MemoryKind};
+
+use crate::user::User;
+
+pub fn the_attributes_that_every_driver_has_are_answered(device: Device) {
+    let user = User::new(&device);
+    let raw = unsafe { user.instance.get_physical_device_properties(user.physical) };
+    assert_eq!(device.device_name().as_deref(), raw.device_name_as_c_str().unwrap().to_str().ok());
+    assert_eq!(device.max_threads_per_block(), Some(raw.limits.max_compute_work_group_invocations.into()));
+    assert_eq!(device.max_shared_memory_per_block(), Some(raw.limits.max_compute_shared_memory_size.into()));
+    assert_eq!(device.properties().overcommits, raw.device_type == vk::PhysicalDeviceType::CPU);
+    for attr in [DeviceAttr::WarpSize, DeviceAttr::Uuid, DeviceAttr::DriverVersion, DeviceAttr::MaxAllocationBytes] {
+        assert!(device.attr(attr).is_some(), "{attr:?}");
+    }
+}
+
+pub fn the_budget_is_the_drivers_own_figure(device: Device) {
+    let reading = device.memory().unwrap();
+    assert_eq!(reading.source, "VK_EXT_memory_budget");
+    assert_eq!(reading.is_estimate, device.properties().kind == MemoryKind::Host);
+
+    let user = User::new(&device);
+    let raw = || {
+        let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+        let mut all = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
+        unsafe { user.instance.get_physical_device_memory_properties2(user.physical, &mut all) };
+        let heaps = all.memory_properties.memory_heaps;
+        let left = |heap: usize| budget.heap_budget[heap].min(heaps[heap].size).saturating_sub(budget.heap_usage[heap]);
+        let local = (0..heaps.len()).filter(|heap| heaps[*heap].flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
+        let whole = local.clone().find(|heap| heaps[*heap].size == reading.total_bytes);
+        Some(whole.map_or_else(|| local.map(left).sum(), left))
+    };
+    // Other processes move the figure, but not between every two calls.
+    assert!((0..1000).any(|_| device.available_global_memory() == raw()));
+}
+
+pub fn print_reason() {
+    print!("{:?}", discover().err().map(|reason| reason.kind));
+}
+
+pub fn no_driver_is_a_reason(_: Device) {
+    let output = crate::child("discover", &[("VK_DRIVER_FILES", "none.json"), ("VK_ICD_FILENAMES", "none.json")]);
+    assert!(output.stdout.ends_with(b"Some(NoDevice)"), "{output:?}");
+}
