@@ -1,14 +1,14 @@
 //! Where buffers come from.
 
 use crate::ledger::TagId;
-use crate::{Buffer, Device, Result, Stream};
+use crate::{Buffer, Device, Pool, Result, Stream};
 
 pub(crate) mod sealed {
     pub trait Sealed {}
 }
 
 /// A source of buffers: a [`Device`], a [`Stream`] or a [`Direct`], which all ask the driver, or a
-/// [`Pool`](crate::Pool). It cannot be implemented outside this crate.
+/// [`Pool`]. It cannot be implemented outside this crate.
 pub trait Allocator: sealed::Sealed {
     /// Allocates `bytes`, whose values are unspecified.
     ///
@@ -98,5 +98,6 @@ macro_rules! allocators {
 allocators! {
     Device: device => device;
     Stream: stream => Stream::device(stream);
+    Pool: pool => Pool::device(pool);
     Direct: direct => direct.stream.device();
 }

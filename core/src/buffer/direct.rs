@@ -8,6 +8,7 @@ use super::{Buffer, Home, Source};
 use crate::backend::Span;
 use crate::device::Refusal;
 use crate::ledger::{Holder, TagId};
+use crate::pool::NodeId;
 use crate::{Result, Stream};
 
 impl Buffer {
@@ -26,7 +27,7 @@ impl Buffer {
             Refusal::TooMany => device.too_many_allocations(),
             Refusal::Failed(error) => error,
         })?;
-        let buffer = Self::new(home, Span { allocation, offset: 0, len: bytes }, 0, tag);
+        let buffer = Self::new(home, Span { allocation, offset: 0, len: bytes }, NodeId::NONE, tag);
         let mut books = device.books();
         books.ledger.add_direct(allocation, size, holder);
         device.publish(books);
@@ -52,7 +53,7 @@ impl Buffer {
         if device.is_ours() {
             device.books().ledger.add_external(device.properties().kind, span.len);
         }
-        Self::new(Arc::new(Home { stream: stream.clone(), source: Source::Adopted }), span, 0, TagId::NONE)
+        Self::new(Arc::new(Home { stream: stream.clone(), source: Source::Adopted }), span, NodeId::NONE, TagId::NONE)
     }
 
     pub(super) fn forget_adopted(&self, others: &[Stream]) {

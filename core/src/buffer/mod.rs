@@ -4,15 +4,18 @@ mod copy;
 mod direct;
 mod order;
 mod staging;
+mod transfer;
 
 use std::any::Any;
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock};
 
 pub(crate) use staging::Staging;
+pub use transfer::{Transfer, TransferError};
 
 use crate::backend::{RawAllocation, Span};
-use crate::ledger::TagId;
+use crate::ledger::{Holder, TagId};
+use crate::pool::{NodeId, Outlet};
 use crate::{Device, Error, Result, Stream};
 
 /// Owned memory on a device, from the driver or from a pool.
@@ -26,7 +29,7 @@ pub struct Buffer {
     pub(crate) home: Arc<Home>,
     pub(crate) span: Span,
     /// The pool's name for the range.
-    pub(crate) node: u32,
+    pub(crate) node: NodeId,
     pub(crate) tag: TagId,
     /// Few buffers need these, and making them would cost more than the allocation.
     extras: OnceLock<Box<Extras>>,
@@ -41,6 +44,7 @@ pub(crate) struct Home {
 pub(crate) enum Source {
     Driver,
     Adopted,
+    Pool(Outlet),
 }
 
 #[derive(Default)]
@@ -51,12 +55,12 @@ pub(crate) struct Extras {
 
 impl Buffer {
     #[inline]
-    pub(crate) fn new(home: Arc<Home>, span: Span, node: u32, tag: TagId) -> Self {
+    pub(crate) fn new(home: Arc<Home>, span: Span, node: NodeId, tag: TagId) -> Self {
         Self { home, span, node, tag, extras: OnceLock::new() }
     }
 
     pub(crate) fn without_memory(home: Arc<Home>, tag: TagId) -> Self {
-        Self::new(home, Span { allocation: RawAllocation(0), offset: 0, len: 0 }, 0, tag)
+        Self::new(home, Span { allocation: RawAllocation(0), offset: 0, len: 0 }, NodeId::NONE, tag)
     }
 
     /// The length in bytes, as it was asked for.
@@ -108,11 +112,14 @@ impl Buffer {
         }
         Ok(Span { offset: self.span.offset + offset, len, ..self.span })
     }
-}
 
-impl Drop for Buffer {
     #[inline]
-    fn drop(&mut self) {
+    fn holder(&self) -> Holder {
+        Holder { requested_bytes: self.len(), tag: self.tag, stream: self.stream().id(), site: None }
+    }
+
+    #[cold]
+    fn free_slowly(&mut self) {
         let extras = self.extras.take();
         if !self.device().is_ours() {
             return std::mem::forget(extras);
@@ -124,6 +131,20 @@ impl Drop for Buffer {
         match &self.home.source {
             Source::Driver => self.free_direct(&others),
             Source::Adopted => self.forget_adopted(&others),
+            Source::Pool(outlet) if others.is_empty() => outlet.free(self.node, self.holder()),
+            Source::Pool(outlet) => outlet.free_after(self.node, self.holder(), &others),
+        }
+    }
+}
+
+impl Drop for Buffer {
+    #[inline]
+    fn drop(&mut self) {
+        match &self.home.source {
+            Source::Pool(outlet) if self.extras.get().is_none() && !self.is_empty() && self.device().is_ours() => {
+                outlet.free(self.node, self.holder())
+            }
+            _ => self.free_slowly(),
         }
     }
 }

@@ -54,11 +54,15 @@ enum Message {
 
 #[derive(Default)]
 pub(crate) struct Feed {
+    /// Keeps a rehearsal's figures out of the real device's gauges.
+    pub is_muted: bool,
     listeners: Option<Listeners>,
     queue: Vec<Message>,
     /// The last queue that was delivered, kept for its capacity.
     spare: Vec<Message>,
-    is_delivering: bool,
+    /// The thread that is delivering.
+    courier: Option<u64>,
+    batches_delivered: u64,
     gauges: Option<[Gauge; 2]>,
 }
 
@@ -85,7 +89,7 @@ impl Feed {
     }
 
     /// The caller still holds `listener`, so no users' code is dropped under the lock.
-    pub fn remove<T: Listener>(&mut self, listener: &Arc<T>) {
+    fn remove<T: Listener>(&mut self, listener: &Arc<T>) {
         let all = self.listeners.iter().flat_map(|all| all.iter());
         let rest: Listeners =
             all.filter(|other| !std::ptr::addr_eq(Arc::as_ptr(other), Arc::as_ptr(listener))).cloned().collect();
@@ -97,7 +101,7 @@ impl Ledger {
     #[cold]
     pub(super) fn announce(&mut self, action: Action, extent: Extent, holder: Holder) {
         let depth = DEPTH.get();
-        if gauge::has_factories() && depth <= MAX_DEPTH {
+        if gauge::has_factories() && depth <= MAX_DEPTH && !self.feed.is_muted {
             self.feed.queue.extend(match action {
                 Action::Allocate | Action::Free { .. } => {
                     Some(Message::Allocated { bytes: self.allocated_bytes, depth })
@@ -125,11 +129,34 @@ impl Device {
         }
     }
 
+    /// Waits until the listeners have heard of every change so far, unless this thread is telling them.
+    pub(crate) fn flush(&self) {
+        // The batch that is out now, and the one that is queued.
+        let goal = self.books().ledger.feed.batches_delivered + 2;
+        loop {
+            let books = self.books();
+            match books.ledger.feed.courier {
+                None => return self.publish(books),
+                Some(thread) if thread == THREAD.with(|id| *id) || books.ledger.feed.batches_delivered >= goal => {
+                    return;
+                }
+                Some(_) => drop(books),
+            }
+            std::thread::yield_now();
+        }
+    }
+
+    pub(crate) fn stop_listening<T: Listener>(&self, listener: &Arc<T>) {
+        self.books().ledger.feed.remove(listener);
+        self.flush();
+    }
+
     #[cold]
     fn deliver<'a>(&'a self, mut books: MutexGuard<'a, Books>) {
-        if std::mem::replace(&mut books.ledger.feed.is_delivering, true) {
+        if books.ledger.feed.courier.is_some() {
             return;
         }
+        books.ledger.feed.courier = Some(THREAD.with(|id| *id));
         let outer_depth = DEPTH.get();
         let mut gauges = books.ledger.feed.gauges;
         let mut batch = std::mem::take(&mut books.ledger.feed.spare);
@@ -155,8 +182,9 @@ impl Device {
                 }
             }
             books = self.books();
+            books.ledger.feed.batches_delivered += 1;
         }
         let feed = &mut books.ledger.feed;
-        (feed.spare, feed.gauges, feed.is_delivering) = (batch, gauges, false);
+        (feed.spare, feed.gauges, feed.courier) = (batch, gauges, None);
     }
 }

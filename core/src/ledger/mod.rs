@@ -17,15 +17,18 @@ pub(crate) use tags::TagId;
 pub use tags::TagStats;
 
 use crate::backend::RawAllocation;
+use crate::pool::Layout;
+use crate::slots::Slots;
 
 /// All that a device's one lock guards.
 pub(crate) struct Books {
     pub ledger: Ledger,
+    pub pools: Slots<Layout>,
 }
 
 impl Books {
     pub fn new(kind: MemoryKind) -> Self {
-        Self { ledger: Ledger::new(kind) }
+        Self { ledger: Ledger::new(kind), pools: Slots::default() }
     }
 }
 
@@ -164,6 +167,12 @@ impl Ledger {
     pub fn shrink(&mut self, extent: Extent, stream: u64, is_paged: bool) {
         self.reserved_bytes -= extent.bytes;
         self.announce_memory(Action::Shrink { is_paged }, extent, stream);
+    }
+
+    pub fn move_page(&mut self, from: Extent, from_stream: u64, to: Extent, to_stream: u64) {
+        self.counts.pages_moved += 1;
+        self.announce_memory(Action::Shrink { is_paged: true }, from, from_stream);
+        self.announce_memory(Action::Grow { is_paged: true }, to, to_stream);
     }
 
     /// An allocation ran out of memory.

@@ -1,6 +1,7 @@
 //! Peak scopes: the peak of one request or step.
 
 use crate::Device;
+use crate::slots::Slots;
 
 /// The peaks of all open scopes, kept at the cost of one `max` an allocation.
 #[derive(Default)]
@@ -8,21 +9,16 @@ pub(crate) struct Scopes {
     /// The peak since the newest scope opened, which belongs to all that are open.
     pub recent_peak: u64,
     /// Each open scope's peak before that.
-    earlier_peaks: Vec<Option<u64>>,
+    earlier_peaks: Slots<u64>,
 }
 
 impl Scopes {
-    fn open(&mut self, allocated: u64) -> usize {
-        for peak in self.earlier_peaks.iter_mut().flatten() {
+    fn open(&mut self, allocated: u64) -> u32 {
+        for peak in self.earlier_peaks.values_mut() {
             *peak = self.recent_peak.max(*peak);
         }
         self.recent_peak = allocated;
-        let slot = self.earlier_peaks.iter().position(Option::is_none).unwrap_or_else(|| {
-            self.earlier_peaks.push(None);
-            self.earlier_peaks.len() - 1
-        });
-        self.earlier_peaks[slot] = Some(allocated);
-        slot
+        self.earlier_peaks.insert(allocated)
     }
 }
 
@@ -43,7 +39,7 @@ impl Scopes {
 #[must_use = "a scope stops watching when it is dropped"]
 pub struct PeakScope {
     device: Device,
-    slot: usize,
+    slot: u32,
     start_bytes: u64,
 }
 
@@ -65,7 +61,7 @@ impl PeakScope {
     /// The most bytes that were allocated at once since then.
     pub fn peak_bytes(&self) -> u64 {
         let scopes = &self.device.books().ledger.scopes;
-        scopes.recent_peak.max(scopes.earlier_peaks[self.slot].unwrap_or(self.start_bytes))
+        scopes.recent_peak.max(scopes.earlier_peaks[self.slot])
     }
 
     /// How far the peak lies above the start.
@@ -77,7 +73,7 @@ impl PeakScope {
 impl Drop for PeakScope {
     fn drop(&mut self) {
         if self.device.is_ours() {
-            self.device.books().ledger.scopes.earlier_peaks[self.slot] = None;
+            self.device.books().ledger.scopes.earlier_peaks.remove(self.slot);
         }
     }
 }

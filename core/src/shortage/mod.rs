@@ -4,6 +4,7 @@ mod report;
 
 use std::fmt;
 
+pub(crate) use report::diagnose;
 pub use report::{OutOfMemory, PoolFigures};
 
 use crate::{Device, Reading};
@@ -88,8 +89,7 @@ impl Device {
         if let Some(no) = self.above_size_cap(sizes) {
             return no;
         }
-        let sizes: Vec<u64> =
-            sizes.iter().filter_map(|&bytes| self.rounded(bytes).ok()).filter(|&bytes| bytes > 0).collect();
+        let sizes = self.rounded_sizes(sizes);
         if sizes.is_empty() {
             return Fit::Yes;
         }
@@ -112,6 +112,11 @@ impl Device {
             0 => Fit::Unknown,
             shortfall_bytes => Fit::No { shortfall_bytes, cause: blame(&reading, ours, shortfall_bytes) },
         }
+    }
+
+    /// What the buffers would take, for those that need memory and are within the cap.
+    pub(crate) fn rounded_sizes(&self, sizes: &[u64]) -> Vec<u64> {
+        sizes.iter().filter_map(|&bytes| self.rounded(bytes).ok()).filter(|&bytes| bytes > 0).collect()
     }
 
     pub(crate) fn above_size_cap(&self, sizes: &[u64]) -> Option<Fit> {

@@ -5,7 +5,7 @@ use std::fmt;
 use super::{Cause, blame, most_available};
 use crate::ledger::Holder;
 use crate::text::Bytes;
-use crate::{Device, Error, Reading, Stats, TagStats};
+use crate::{Device, Error, MemoryKind, Reading, Stats, TagStats};
 
 const TAGS_SHOWN: usize = 5;
 
@@ -15,6 +15,8 @@ const TAGS_SHOWN: usize = 5;
 pub struct OutOfMemory {
     /// The device's id.
     pub device: String,
+    /// The kind of memory that ran out: the device's own, or pinned host memory.
+    pub kind: MemoryKind,
     /// What was asked for.
     pub requested_bytes: u64,
     /// Why it could not be had.
@@ -50,7 +52,12 @@ pub struct PoolFigures {
 }
 
 /// The cause, and the bytes missing, for a buffer that takes `size`.
-fn diagnose(size: u64, pool: Option<&PoolFigures>, reading: Option<&Reading>, ours: u64) -> (Cause, Option<u64>) {
+pub(crate) fn diagnose(
+    size: u64,
+    pool: Option<&PoolFigures>,
+    reading: Option<&Reading>,
+    ours: u64,
+) -> (Cause, Option<u64>) {
     let growth = pool.map_or(size, |pool| pool.growth_bytes);
     let idle = pool.map_or(0, |pool| pool.reserved_bytes - pool.allocated_bytes);
     if let Some(&PoolFigures { limit_bytes: Some(limit), reserved_bytes, allocated_bytes, .. }) = pool
@@ -91,6 +98,7 @@ impl Device {
         let device = self.id().to_owned();
         Error::OutOfMemory(Box::new(OutOfMemory {
             device,
+            kind: self.properties().kind,
             requested_bytes,
             cause,
             shortfall_bytes,
@@ -98,6 +106,23 @@ impl Device {
             largest_tags,
             reading,
             pool,
+        }))
+    }
+
+    #[cold]
+    pub(crate) fn out_of_pinned_memory(&self, requested_bytes: u64) -> Error {
+        let ledger = &mut self.books().ledger;
+        ledger.counts.failures += 1;
+        Error::OutOfMemory(Box::new(OutOfMemory {
+            device: self.id().to_owned(),
+            kind: MemoryKind::PinnedHost,
+            requested_bytes,
+            cause: Cause::Unknown,
+            shortfall_bytes: None,
+            stats: ledger.stats(),
+            largest_tags: Vec::new(),
+            reading: None,
+            pool: None,
         }))
     }
 }
@@ -175,6 +200,14 @@ impl OutOfMemory {
 
 impl fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.kind == MemoryKind::PinnedHost {
+            let (asked, held) = (Bytes(self.requested_bytes), Bytes(self.stats.reserved_by_kind[self.kind]));
+            return write!(
+                f,
+                "{} is out of pinned host memory: asked for {asked} with {held} pinned: pin less at once, or raise the limit on locked memory",
+                self.device
+            );
+        }
         write!(f, "{} is out of memory: asked for {}, but ", self.device, Bytes(self.requested_bytes))?;
         self.write_obstacle(f)?;
         self.write_holders(f)?;

@@ -1,0 +1,186 @@
+//! The caching pool.
+//!
+//! `placement` does arithmetic on offsets, and `layout` adds streams and counters to it: that is
+//! all a warm call touches. A miss goes to `refill`, which turns to other streams (`awaiting`,
+//! `handover`) and then to a `backing`, held back by `thrift`.
+
+mod awaiting;
+mod backing;
+mod builder;
+mod fit;
+mod handover;
+mod layout;
+mod pinned;
+mod placement;
+mod refill;
+mod shared;
+mod stats;
+mod thrift;
+
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+
+pub use backing::Backing;
+pub use builder::PoolBuilder;
+pub(crate) use layout::Layout;
+pub use pinned::HostBuffer;
+pub(crate) use placement::{NodeId, State};
+pub(crate) use shared::Outlet;
+use shared::Shared;
+pub use stats::{BlockStats, PartStats, PoolStats};
+
+use crate::buffer::Home;
+use crate::ledger::{Holder, TagId};
+use crate::{Buffer, Device, Result, Stream};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Part {
+    Common,
+    Persistent,
+}
+
+/// A cache of device memory. Once it is warm, allocating and freeing call no driver.
+///
+/// A `Pool` is a cheap handle that also says how its buffers are allocated: under which tag, on
+/// which stream, and in which part. [`tagged`](Self::tagged), [`on`](Self::on) and
+/// [`persistent`](Self::persistent) give other handles to the same pool. Its memory goes back to the
+/// driver when the last handle and the last buffer are gone.
+///
+/// ```
+/// # use highwater_core::{Error, Pool};
+/// # let dev = highwater_core::sim::Sim::new(80 << 30).device().clone();
+/// let pool = Pool::builder(&dev).limit(20 << 30).build()?;
+/// let _weights = pool.persistent().tagged("weights").alloc(14 << 30)?;
+/// let Err(Error::OutOfMemory(report)) = pool.tagged("kv-cache").alloc(8 << 30) else { unreachable!() };
+/// assert_eq!(report.shortfall_bytes, Some(2 << 30));
+/// assert_eq!(report.largest_tags[0].name, "weights");
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Pool {
+    home: Arc<Home>,
+    outlet: Outlet,
+    part: Part,
+    tag: TagId,
+}
+
+impl Pool {
+    /// Starts building a pool on `device`.
+    pub fn builder(device: &Device) -> PoolBuilder {
+        PoolBuilder::new(device)
+    }
+
+    fn new(pool: &Arc<Shared>, stream: &Stream, part: Part, tag: TagId) -> Self {
+        let (home, outlet) = pool.home(stream, part);
+        Self { home, outlet, part, tag }
+    }
+
+    fn shared(&self) -> &Arc<Shared> {
+        &self.outlet.pool
+    }
+
+    /// Allocates `bytes`, whose values are unspecified, at the device's alignment.
+    ///
+    /// When memory is short, it waits for streams that still use dropped buffers, gives up idle
+    /// memory and tries again before it fails.
+    ///
+    /// # Errors
+    ///
+    /// As [`Device::alloc`].
+    #[inline]
+    #[track_caller]
+    pub fn alloc(&self, bytes: u64) -> Result<Buffer> {
+        let device = self.device();
+        device.api()?;
+        if bytes == 0 {
+            return Ok(Buffer::without_memory(Arc::clone(&self.home), self.tag));
+        }
+        let (node, span) = self.outlet.alloc(device.rounded(bytes)?, self.holder(bytes))?;
+        Ok(Buffer::new(Arc::clone(&self.home), span, node, self.tag))
+    }
+
+    #[inline]
+    #[track_caller]
+    fn holder(&self, requested_bytes: u64) -> Holder {
+        Holder { requested_bytes, tag: self.tag, stream: self.stream().id(), site: Some(Location::caller()) }
+    }
+
+    /// A handle whose buffers count under `tag`. It looks the tag up, so keep it for a hot loop.
+    #[must_use]
+    pub fn tagged(&self, tag: &str) -> Self {
+        Self { tag: self.device().tag_id(tag), ..self.clone() }
+    }
+
+    /// A handle whose buffers are at home on `stream`.
+    ///
+    /// Memory that was freed on a stream is reused on it at once, and on another only when the
+    /// first has finished with it. The pool keeps the stream alive while it has idle memory there.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::WrongDevice`](crate::Error::WrongDevice) for another device's stream.
+    pub fn on(&self, stream: &Stream) -> Result<Self> {
+        self.device().api()?;
+        self.device().check_owns("stream", stream.device())?;
+        Ok(Self::new(self.shared(), stream, self.part, self.tag))
+    }
+
+    /// A handle for long-lived buffers, such as weights. They get blocks or addresses of their own,
+    /// and so pin none of the memory that short-lived buffers share.
+    #[must_use]
+    pub fn persistent(&self) -> Self {
+        if self.device().is_ours() {
+            Self::new(self.shared(), self.stream(), Part::Persistent, self.tag)
+        } else {
+            self.clone()
+        }
+    }
+
+    /// Claims memory ahead, so that this handle has `bytes` idle. They stay with the pool until a
+    /// [`trim`](Self::trim), or until it is short and needs them in another shape.
+    ///
+    /// # Errors
+    ///
+    /// As [`Device::alloc`], except that `bytes` may be above the device's size cap.
+    #[track_caller]
+    pub fn reserve(&self, bytes: u64) -> Result<()> {
+        let device = self.device();
+        device.api()?;
+        let size = bytes.min(1 << 62).next_multiple_of(device.properties().alignment_bytes);
+        let holder = self.holder(bytes.min(size));
+        self.shared()
+            .refill(|refill| refill.reserve(self.outlet.lane, size))
+            .map_err(|miss| self.shared().explain(miss, holder))
+    }
+
+    /// Gives idle memory back to the driver, after waiting for the streams that last used it: each
+    /// block or page that holds no buffer, pinned host memory included.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Driver`](crate::Error::Driver) if a wait or a release fails.
+    pub fn trim(&self) -> Result<()> {
+        self.device().api()?;
+        let pinned = self.shared().trim_pinned();
+        self.shared().refill(|refill| refill.trim()).and(pinned)
+    }
+
+    /// The device that holds the memory.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        self.home.stream.device()
+    }
+
+    /// The home stream of this handle's buffers.
+    #[inline]
+    pub fn stream(&self) -> &Stream {
+        &self.home.stream
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool").field("stream", self.stream()).field("part", &self.part).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,114 @@
+//! Recording a trace.
+
+use std::collections::HashSet;
+use std::io::{self, Write};
+use std::sync::{Arc, Mutex};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use crate::Device;
+use crate::ledger::{Action, Change, Listener};
+use crate::sync::lock;
+
+/// Writes a row for each allocation, free and failure on a device, direct or pooled, until it is
+/// finished or dropped. Buffers that were live before it started are left out.
+///
+/// The columns are RMM's, `Thread,Time,Action,Pointer,Size,Stream`, and then `Tag`. The time is
+/// that of day in UTC. A pointer names its buffer, and is no device address. A tag that a spreadsheet
+/// would take for a formula gets a leading `'`, which [`Trace::read`](super::Trace::read) takes off.
+#[must_use = "recording stops when the recorder is dropped"]
+pub struct Recorder {
+    device: Device,
+    sink: Arc<Sink>,
+}
+
+struct Sink(Mutex<Option<Output>>);
+
+struct Output {
+    rows: csv::Writer<Box<dyn Write + Send>>,
+    live: HashSet<u64>,
+    outcome: io::Result<()>,
+}
+
+impl Recorder {
+    /// Starts recording to `output`, which it buffers.
+    pub fn start(device: &Device, output: impl Write + Send + 'static) -> Self {
+        let mut rows = csv::Writer::from_writer(Box::new(output) as Box<dyn Write + Send>);
+        let outcome = rows
+            .write_record(["Thread", "Time", "Action", "Pointer", "Size", "Stream", "Tag"])
+            .map_err(io::Error::from);
+        let sink = Arc::new(Sink(Mutex::new(Some(Output { rows, live: HashSet::new(), outcome }))));
+        device.books().ledger.feed.add(sink.clone());
+        Self { device: device.clone(), sink }
+    }
+
+    /// Stops, and flushes the output.
+    ///
+    /// # Errors
+    ///
+    /// The first error of the output, after which no row was written.
+    pub fn finish(self) -> io::Result<()> {
+        self.stop()
+    }
+
+    fn stop(&self) -> io::Result<()> {
+        self.device.stop_listening(&self.sink);
+        let output = lock(&self.sink.0).take();
+        output.map_or(Ok(()), |mut output| output.outcome.and(output.rows.flush()))
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        if self.device.is_ours() {
+            _ = self.stop();
+        } else {
+            // The parent writes the rows that are buffered.
+            std::mem::forget(Arc::clone(&self.sink));
+        }
+    }
+}
+
+impl std::fmt::Debug for Recorder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Recorder").field(&self.device.id()).finish()
+    }
+}
+
+impl Listener for Sink {
+    fn hear(&self, change: &Change) {
+        let mut output = lock(&self.0);
+        let Some(output) = output.as_mut().filter(|output| output.outcome.is_ok()) else { return };
+        let address = change.extent.address;
+        let (action, pointer) = match change.action {
+            Action::Allocate if output.live.insert(address) => ("allocate", format!("{address:#x}")),
+            Action::Free { .. } if output.live.remove(&address) => ("free", format!("{address:#x}")),
+            Action::Fail { .. } => ("allocate failure", "(nil)".to_owned()),
+            _ => return,
+        };
+        let guard = if change.tag.starts_with(['=', '+', '-', '@', '\'']) || change.tag.starts_with(char::is_whitespace)
+        {
+            "'"
+        } else {
+            ""
+        };
+        let (size, stream) = (change.holder.requested_bytes.to_string(), format!("{:#x}", change.holder.stream));
+        let row = [
+            change.thread.to_string(),
+            time_of_day(change.time),
+            action.to_owned(),
+            pointer,
+            size,
+            stream,
+            format!("{guard}{}", change.tag),
+        ];
+        // Stands if the output panics.
+        output.outcome = Err(io::Error::other("the output panicked"));
+        output.outcome = output.rows.write_record(row).map_err(io::Error::from);
+    }
+}
+
+fn time_of_day(time: SystemTime) -> String {
+    let since = time.duration_since(UNIX_EPOCH).unwrap_or_default();
+    let seconds = since.as_secs();
+    format!("{:02}:{:02}:{:02}.{:06}", seconds / 3600 % 24, seconds / 60 % 60, seconds % 60, since.subsec_micros())
+}

@@ -1,0 +1,83 @@
+//! Running a trace through a pool.
+
+use std::collections::HashMap;
+
+use super::{Step, Trace};
+use crate::{Buffer, Error, Pool, Result, Stream};
+
+/// The event at which a replay stopped.
+#[derive(Debug, thiserror::Error)]
+#[error("line {}: {error}", step.line)]
+#[non_exhaustive]
+pub struct ReplayError {
+    /// The event.
+    pub step: Step,
+    /// Why it failed.
+    pub error: Error,
+}
+
+/// Runs a [`Trace`] through a [`Pool`], with its tags and streams, as often as you like.
+///
+/// The trace's first stream is the pool handle's own. A buffer that is freed on another stream than
+/// its home counts as in use there.
+#[derive(Debug)]
+pub struct Replay<'a> {
+    trace: &'a Trace,
+    streams: Vec<Stream>,
+    /// One for each pair of stream and tag, and for each step the one that it uses.
+    handles: Vec<Pool>,
+    handle_of_step: Vec<u32>,
+    buffers: Vec<Option<Buffer>>,
+}
+
+impl<'a> Replay<'a> {
+    /// Makes the streams and handles that `trace` needs.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Driver`] if a stream cannot be made.
+    pub fn new(trace: &'a Trace, pool: &Pool) -> Result<Self> {
+        let others = (1..trace.stream_count).map(|_| pool.device().create_stream());
+        let streams = [Ok(pool.stream().clone())].into_iter().chain(others).collect::<Result<Vec<_>>>()?;
+        let (mut handles, mut known) = (Vec::new(), HashMap::new());
+        let mut handle_of_step = vec![0; trace.steps.len()];
+        for (step, handle) in trace.steps.iter().zip(&mut handle_of_step).filter(|(step, _)| step.is_allocation) {
+            *handle = *known.entry((step.stream, step.tag)).or_insert(handles.len() as u32);
+            if *handle as usize == handles.len() {
+                handles.push(pool.on(&streams[step.stream as usize])?.tagged(&trace.tags[step.tag as usize]));
+            }
+        }
+        Ok(Self { trace, streams, handles, handle_of_step, buffers: (0..trace.slot_count).map(|_| None).collect() })
+    }
+
+    /// Frees what the last run left, and runs every event, calling `after` with its index.
+    ///
+    /// Buffers that the trace does not free stay live until [`clear`](Self::clear), the next run or the drop.
+    ///
+    /// # Errors
+    ///
+    /// The first event that fails, with the buffers before it still live.
+    pub fn run(&mut self, mut after: impl FnMut(usize)) -> Result<(), Box<ReplayError>> {
+        self.clear();
+        let has_several_streams = self.streams.len() > 1;
+        for (index, (step, &handle)) in self.trace.steps.iter().zip(&self.handle_of_step).enumerate() {
+            let fail = |error| Box::new(ReplayError { step: *step, error });
+            let slot = &mut self.buffers[step.slot as usize];
+            if step.is_allocation {
+                *slot = Some(self.handles[handle as usize].alloc(step.bytes).map_err(fail)?);
+            } else {
+                if has_several_streams && let Some(buffer) = slot {
+                    buffer.record_stream(&self.streams[step.stream as usize]).map_err(fail)?;
+                }
+                *slot = None;
+            }
+            after(index);
+        }
+        Ok(())
+    }
+
+    /// Frees the buffers that are live.
+    pub fn clear(&mut self) {
+        self.buffers.fill_with(|| None);
+    }
+}
