@@ -51,15 +51,21 @@ mod registry;
 mod tests;
 
 pub use cards::cards;
+#[doc(inline)]
 pub use highwater_backend_cpu::interop as cpu;
 #[cfg(feature = "cuda")]
+#[doc(inline)]
 pub use highwater_backend_cuda::interop as cuda;
 #[cfg(feature = "opencl")]
+#[doc(inline)]
 pub use highwater_backend_opencl::interop as opencl;
 #[cfg(feature = "rocm")]
+#[doc(inline)]
 pub use highwater_backend_rocm::interop as rocm;
 #[cfg(feature = "vulkan")]
+#[doc(inline)]
 pub use highwater_backend_vulkan::interop as vulkan;
+#[doc(inline)]
 pub use highwater_core::*;
 use registry::{Backend, CPU, Registry};
 
