@@ -1,0 +1,77 @@
+//! The doubles act as an H200 did, and notice misuse. Otherwise a pass on them would say little.
+
+use highwater_core::backend::{RawStream, Span};
+
+use crate::MIB;
+use crate::case::{Case, case};
+use crate::double::{CUDA, Double};
+use crate::pages::{PAGE, mapped_page};
+
+pub fn cases() -> Vec<Case> {
+    vec![
+        case!(&CUDA, double_rounds_and_shares_as_the_driver_does),
+        case!(&CUDA, double_refuses_what_the_driver_refuses).cards("64"),
+        case!(&CUDA, double_defers_work_until_it_is_polled_or_freed).cards("64"),
+        case!(&CUDA, double_aborts_on_unmapping_under_queued_work).cards("64").aborts_with("queued work still uses"),
+    ]
+}
+
+fn double_rounds_and_shares_as_the_driver_does(cuda: &Double) {
+    let [dev, _, _] = cuda.devices();
+    let available = || dev.available_global_memory().unwrap();
+    let (start, mut held) = (available(), Vec::new());
+    let falls = [MIB, MIB, MIB, 48, 2 * MIB + 1].map(|bytes| {
+        let before = available();
+        held.push(dev.alloc(bytes).unwrap());
+        (before - available()) / MIB
+    });
+    assert_eq!(falls, [2, 0, 2, 0, 4]);
+    held.clear();
+    assert_eq!((start, available()), ((1536 - 524) * MIB, start));
+}
+
+fn double_refuses_what_the_driver_refuses(cuda: &Double) {
+    let api = (cuda.discover)().unwrap().remove(0);
+    let (mut free, mut total, mut pointer) = (0_usize, 0_usize, 0_u64);
+    assert_eq!(unsafe { cuda.status("cuMemGetInfo_v2", (&raw mut free, &raw mut total)) }, 201);
+    cuda.make_current(0);
+    assert_eq!(
+        [0_usize, 1 << 40].map(|bytes| unsafe { cuda.status("cuMemAlloc_v2", (&raw mut pointer, bytes)) }),
+        [1, 2]
+    );
+
+    let pages = api.pages().unwrap();
+    let (allocation, page) = (pages.reserve(4 * PAGE).unwrap(), pages.create_page(2 * PAGE).unwrap());
+    let at = |offset, len| Span { allocation, offset, len };
+    let code = |result: Result<(), highwater_core::DriverError>| result.unwrap_err().code.unwrap();
+    unsafe {
+        assert_eq!(code(pages.map(at(0, PAGE), page)), 801, "part of a page");
+        assert_eq!(code(pages.map(at(3 * PAGE, 2 * PAGE), page)), 1, "past the reservation");
+        pages.map(at(0, 2 * PAGE), page).unwrap();
+        assert_eq!(code(pages.map(at(PAGE, 2 * PAGE), page)), 1, "over another page");
+        assert_eq!(code(pages.unmap(at(0, PAGE), page)), 1, "part of a mapping");
+        assert_eq!(code(pages.unreserve(allocation, 4 * PAGE)), 1, "while mapped");
+        assert_eq!(code(api.fill(RawStream::DEFAULT, at(PAGE, 2 * PAGE), 0)), 1, "past the mapping");
+    }
+}
+
+fn double_defers_work_until_it_is_polled_or_freed(cuda: &Double) {
+    let api = (cuda.discover)().unwrap().remove(0);
+    let busy = Span { allocation: api.alloc(1).unwrap(), offset: 0, len: 1 };
+    let queue = || unsafe { api.fill(RawStream::DEFAULT, busy, 1).and_then(|()| api.record_event(RawStream::DEFAULT)) };
+    let is_done = |event| unsafe { api.is_event_done(event) }.unwrap();
+
+    let (event, (at, page)) = (queue().unwrap(), mapped_page(&*api));
+    unsafe { api.pages().unwrap().unmap(at, page) }.unwrap();
+    assert_eq!([(); 3].map(|()| is_done(event)), [false, false, true]);
+
+    let event = queue().unwrap();
+    unsafe { api.free(api.alloc(1).unwrap(), 1) }.unwrap();
+    assert!(is_done(event));
+}
+
+fn double_aborts_on_unmapping_under_queued_work(cuda: &Double) {
+    let api = (cuda.discover)().unwrap().remove(0);
+    let (at, page) = mapped_page(&*api);
+    unsafe { api.fill(RawStream::DEFAULT, at, 1).and_then(|()| api.pages().unwrap().unmap(at, page)) }.unwrap();
+}

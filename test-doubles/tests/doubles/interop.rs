@@ -1,0 +1,128 @@
+//! Handles out, and adoption in.
+
+use highwater_backend_cuda::interop as cuda;
+use highwater_backend_rocm::interop as rocm;
+use highwater_backend_twin::Handle;
+use highwater_core::{Buffer, Device, Error, MemoryKind, Result, Stream};
+
+use crate::case::{Case, case};
+use crate::double::{BOTH, CUDA, Double, ROCM};
+
+pub fn cases() -> Vec<Case> {
+    let cases = |double: &'static Double| {
+        [
+            case!(double, users_work_runs_on_our_handles).cards("64,64"),
+            case!(double, adopted_stream_and_buffer_are_used_and_left_alive).cards("64"),
+            case!(double, default_stream_is_adopted_under_either_name).cards("64"),
+            case!(double, bad_handles_are_refused).cards("64"),
+        ]
+    };
+    let own = [
+        case!(&CUDA, context_is_the_primary_one).cards("64"),
+        case!(&CUDA, stream_of_another_device_is_refused).cards("64,64"),
+        case!(&CUDA, other_backends_objects_are_refused),
+    ];
+    BOTH.into_iter().flat_map(cases).chain(own).collect()
+}
+
+/// One backend's `interop` module.
+struct Interop {
+    ordinal: fn(&Device) -> Result<i32>,
+    stream: fn(&Stream) -> Result<Handle>,
+    device_ptr: fn(&Buffer) -> Result<u64>,
+    adopt_stream: unsafe fn(&Device, Handle) -> Result<Stream>,
+    adopt_buffer: unsafe fn(&Stream, u64, u64) -> Result<Buffer>,
+}
+
+fn interop(double: &Double) -> Interop {
+    macro_rules! of {
+        ($module:ident) => {{
+            use $module::*;
+            Interop { ordinal, stream, device_ptr, adopt_stream, adopt_buffer }
+        }};
+    }
+    double.pick(of!(cuda), of!(rocm))
+}
+
+/// Stands in for a kernel.
+fn users_fill(double: &Double, pointer: u64, byte: u8, len: usize, stream: Handle) {
+    unsafe { double.call(double.pick("cuMemsetD8Async", "hipMemsetD8Async"), (pointer, byte, len, stream)) };
+}
+
+fn users_stream(double: &Double) -> Handle {
+    unsafe { double.get(double.pick("cuStreamCreate", "hipStreamCreateWithFlags"), |stream| (stream, 1)) }
+}
+
+fn users_work_runs_on_our_handles(double: &Double) {
+    let ([_, dev], interop) = (double.devices(), interop(double));
+    let stream = dev.create_stream().unwrap();
+    let mut buffer = dev.alloc(4).unwrap();
+    stream.write(&mut buffer, 0, b"tide").unwrap();
+    double.make_current((interop.ordinal)(&dev).unwrap());
+    users_fill(double, (interop.device_ptr)(&buffer).unwrap() + 1, b'o', 2, (interop.stream)(&stream).unwrap());
+    let mut found = [0; 4];
+    stream.read(&buffer, 0, &mut found).unwrap();
+    assert_eq!(&found, b"tooe");
+    assert_eq!((interop.device_ptr)(&dev.alloc(0).unwrap()).unwrap(), 0);
+}
+
+fn adopted_stream_and_buffer_are_used_and_left_alive(double: &Double) {
+    let ([dev], interop) = (double.devices(), interop(double));
+    double.make_current(0);
+    let handle = users_stream(double);
+    let pointer: u64 = unsafe { double.get(double.pick("cuMemAlloc_v2", "hipMalloc"), |pointer| (pointer, 16_usize)) };
+    users_fill(double, pointer, 7, 16, handle);
+
+    let stream = unsafe { (interop.adopt_stream)(&dev, handle) }.unwrap();
+    let mut buffer = unsafe { (interop.adopt_buffer)(&stream, pointer + 4, 4) }.unwrap();
+    assert_eq!(((interop.stream)(&stream).unwrap(), (interop.device_ptr)(&buffer).unwrap()), (handle, pointer + 4));
+    buffer.write(1, &[8]).unwrap();
+    assert_eq!(buffer.to_vec().unwrap(), [7, 8, 7, 7]);
+    assert_eq!((dev.bytes_in_use(), dev.stats().external_by_kind[MemoryKind::Device]), (0, 4));
+    drop((buffer, stream));
+
+    assert_eq!(dev.stats().external_by_kind.total(), 0);
+    unsafe { double.call(double.pick("cuStreamDestroy_v2", "hipStreamDestroy"), (handle,)) };
+    unsafe { double.call(double.pick("cuMemFree_v2", "hipFree"), (pointer,)) };
+}
+
+fn default_stream_is_adopted_under_either_name(double: &Double) {
+    let ([dev], interop) = (double.devices(), interop(double));
+    assert!((interop.stream)(&dev.default_stream()).unwrap().is_null());
+    for handle in [0_usize, 1] {
+        assert_eq!(unsafe { (interop.adopt_stream)(&dev, handle as Handle) }.unwrap(), dev.default_stream());
+    }
+}
+
+fn bad_handles_are_refused(double: &Double) {
+    let ([dev], interop) = (double.devices(), interop(double));
+    let per_thread = 2 as Handle;
+    assert!(matches!(unsafe { (interop.adopt_stream)(&dev, per_thread) }, Err(Error::InvalidArgument(_))));
+    for (pointer, len) in [(0, 1), (1 << 48, u64::MAX)] {
+        let adopted = unsafe { (interop.adopt_buffer)(&dev.default_stream(), pointer, len) };
+        assert!(matches!(adopted, Err(Error::InvalidArgument(_))));
+    }
+    assert_eq!(dev.stats().external_by_kind.total(), 0);
+}
+
+fn context_is_the_primary_one(double: &Double) {
+    let [dev] = double.devices();
+    let context = cuda::context(&dev).unwrap();
+    assert_eq!(double.current(), None);
+    assert_eq!(context, unsafe { double.get("cuDevicePrimaryCtxRetain", |context| (context, 0)) });
+}
+
+fn stream_of_another_device_is_refused(double: &Double) {
+    let [dev, _] = double.devices();
+    double.make_current(1);
+    assert!(matches!(unsafe { cuda::adopt_stream(&dev, users_stream(double)) }, Err(Error::InvalidArgument(_))));
+}
+
+fn other_backends_objects_are_refused(_: &Double) {
+    for (double, other) in [(&CUDA, &ROCM), (&ROCM, &CUDA)] {
+        let ([dev, _, _], interop) = (other.devices(), interop(double));
+        assert!(matches!((interop.ordinal)(&dev), Err(Error::WrongBackend { .. })));
+        assert!(matches!((interop.stream)(&dev.default_stream()), Err(Error::WrongBackend { .. })));
+        assert!(matches!((interop.device_ptr)(&dev.alloc(1).unwrap()), Err(Error::WrongBackend { .. })));
+    }
+}

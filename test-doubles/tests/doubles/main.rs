@@ -1,0 +1,39 @@
+//! The CUDA and ROCm backends on the test doubles in the folder `HIGHWATER_TEST_DOUBLES`.
+//!
+//! A driver is loaded once a process, so each case runs in a child with an environment of its own.
+#![allow(unsafe_code, clippy::undocumented_unsafe_blocks, reason = "the doubles check every raw call")]
+#![allow(clippy::unwrap_used, clippy::panic, reason = "this is all test code")]
+
+mod case;
+mod cuda_readings;
+mod double;
+mod fidelity;
+mod interop;
+mod lifetimes;
+mod loading;
+mod pages;
+mod readings;
+
+use std::process::ExitCode;
+
+use libtest_mimic::Arguments;
+
+const MIB: u64 = 1 << 20;
+
+fn main() -> ExitCode {
+    let cases = [
+        loading::cases,
+        readings::cases,
+        cuda_readings::cases,
+        lifetimes::cases,
+        pages::cases,
+        interop::cases,
+        fidelity::cases,
+    ];
+    let cases: Vec<_> = cases.iter().flat_map(|cases| cases()).collect();
+    if case::run_as_child(&cases) {
+        return ExitCode::SUCCESS;
+    }
+    let arguments = Arguments::from_args();
+    libtest_mimic::run(&arguments, cases.into_iter().map(|case| case.into_trial(&arguments)).collect()).exit_code()
+}
