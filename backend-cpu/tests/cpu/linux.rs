@@ -11,7 +11,7 @@ use crate::{api, cpu};
 const PAGE: u64 = 2 << 20;
 
 /// Tests that count mappings or use up the moves would disturb each other.
-static ALONE: Mutex<()> = Mutex::new(());
+pub static ALONE: Mutex<()> = Mutex::new(());
 
 /// Runs `test` on a range of 512 GiB, in which it leaves nothing mapped.
 fn with_range(test: impl FnOnce(&Range<'_>)) {

@@ -3,6 +3,8 @@
 
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
 mod linux;
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+mod pool;
 
 use std::ptr::NonNull;
 

@@ -3,12 +3,14 @@
 use std::ptr;
 
 use highwater_backend_opencl::interop;
-use highwater_core::{Device, Error, MemoryKind};
+use highwater_core::{Device, Error, MemoryKind, Pool};
 use libtest_mimic::Trial;
 use opencl3::command_queue::{CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE, CommandQueue, enqueue_marker_with_wait_list};
 use opencl3::context::Context;
 use opencl3::event::{CL_COMPLETE, Event, create_user_event, set_user_event_status};
-use opencl3::memory::{self, CL_MEM_READ_WRITE, CL_MEM_REFERENCE_COUNT, CL_MEM_SIZE, ClMem, get_mem_object_info};
+use opencl3::memory::{
+    self, CL_MEM_OFFSET, CL_MEM_READ_WRITE, CL_MEM_REFERENCE_COUNT, CL_MEM_SIZE, ClMem, get_mem_object_info,
+};
 use opencl3::types::CL_BLOCKING;
 
 type Check = fn(&Device);
@@ -16,6 +18,7 @@ type Check = fn(&Device);
 const CASES: &[(&str, Check)] = &[
     ("attributes_are_the_drivers", attributes_are_the_drivers),
     ("mem_covers_exactly_its_buffer", mem_covers_exactly_its_buffer),
+    ("pooled_buffer_is_a_sub_buffer_that_can_be_adopted", pooled_buffer_is_a_sub_buffer_that_can_be_adopted),
     ("queued_work_holds_back_events_but_not_allocation", queued_work_holds_back_events_but_not_allocation),
     ("adopted_queue_and_buffer_stay_their_owners", adopted_queue_and_buffer_stay_their_owners),
     ("buffer_of_another_context_is_refused", buffer_of_another_context_is_refused),
@@ -93,6 +96,22 @@ fn mem_covers_exactly_its_buffer(device: &Device) {
         assert_eq!(interop::mem(&buffer).unwrap(), mem);
     }
     assert!(interop::mem(&device.alloc(0).unwrap()).unwrap().is_null());
+}
+
+fn pooled_buffer_is_a_sub_buffer_that_can_be_adopted(device: &Device) {
+    let pool = Pool::builder(device).build().unwrap();
+    let (mut first, mut second) = (pool.alloc(4).unwrap(), pool.alloc(4).unwrap());
+    first.write(0, b"high").and_then(|()| second.write(0, b"tide")).unwrap();
+    let mem = interop::mem(&second).unwrap();
+    assert_ne!(usize::from(get_mem_object_info(mem, CL_MEM_OFFSET).unwrap()), 0);
+    // SAFETY: another device stands for another owner. It has the same queue, and the two take turns.
+    let mut adopted = unsafe {
+        let other = interop::adopt_queue(interop::queue(second.stream()).unwrap()).unwrap();
+        interop::adopt_buffer(&other.default_stream(), mem).unwrap()
+    };
+    assert_eq!(interop::mem(&adopted).unwrap(), mem);
+    adopted.write(0, b"s").unwrap();
+    assert_eq!([first.to_vec().unwrap(), second.to_vec().unwrap()], [b"high", b"side"]);
 }
 
 fn queued_work_holds_back_events_but_not_allocation(device: &Device) {

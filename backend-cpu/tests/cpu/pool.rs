@@ -1,0 +1,60 @@
+//! The pool on real pages.
+
+use std::cell::Cell;
+
+use highwater_core::{Backing, Buffer, Error, Pool};
+use proptest::collection::vec;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+use crate::cpu;
+use crate::linux::ALONE;
+
+const LIMIT_BYTES: u64 = 32 << 20;
+
+struct Marked {
+    buffer: Buffer,
+    address: Option<u64>,
+    byte: u8,
+}
+
+impl Marked {
+    fn is_intact(&self) -> bool {
+        self.buffer.address() == self.address
+            && self.buffer.to_vec().unwrap() == vec![self.byte; self.buffer.len() as usize]
+    }
+}
+
+#[test]
+fn every_pattern_survives_while_pages_move_under_a_tight_limit() {
+    let _alone = ALONE.lock();
+    let config = Config { cases: 12, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
+    // A size, from tiny to several pages, and which buffer to drop while it does not fit.
+    let steps = vec((1..7_u64 << 20, 0..4_u32, 0..64_usize), 40..80);
+    let moved = Cell::new(0);
+    let outcome = TestRunner::new(config).run(&steps, |steps| {
+        let pool = Pool::builder(&cpu()).backing(Backing::Pages).limit(LIMIT_BYTES).build().unwrap();
+        let mut live: Vec<Marked> = Vec::new();
+        for (byte, (size, shrink, victim)) in (1..).zip(steps) {
+            let len = if shrink == 0 { size.div_ceil(1000) } else { size };
+            let mut buffer = loop {
+                match pool.alloc(len) {
+                    Err(Error::OutOfMemory(_)) if !live.is_empty() => {
+                        assert!(live.remove(victim % live.len()).is_intact())
+                    }
+                    other => break other.unwrap(),
+                }
+            };
+            buffer.fill(0, len, byte).unwrap();
+            live.push(Marked { address: buffer.address(), buffer, byte });
+            assert!(pool.stats().reserved_bytes <= LIMIT_BYTES);
+        }
+        pool.trim().unwrap();
+        assert!(live.drain(..).all(|marked| marked.is_intact()));
+        pool.trim().unwrap();
+        assert_eq!(pool.stats().reserved_bytes, 0);
+        moved.set(moved.get() + pool.stats().pages_moved);
+        Ok(())
+    });
+    outcome.unwrap();
+    assert!(moved.get() > 0, "the limit was not tight enough to move a page");
+}
