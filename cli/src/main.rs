@@ -1,5 +1,6 @@
 //! The `highwater` program.
 
+mod bench;
 mod info;
 mod serve;
 mod survey;
@@ -29,6 +30,8 @@ enum Command {
     Watch(watch::Args),
     /// Export every device's memory to Prometheus, at /metrics
     Serve(serve::Args),
+    /// Time queries, allocations and copies beside the driver's own calls
+    Bench(bench::Args),
 }
 
 fn main() -> ExitCode {
@@ -37,6 +40,7 @@ fn main() -> ExitCode {
         Command::Info(args) => info::run(&args),
         Command::Watch(args) => watch::run(&args),
         Command::Serve(args) => serve::run(&args),
+        Command::Bench(args) => bench::run(&args),
     };
     match result {
         Err(error) if !is_closed_pipe(&error) => {

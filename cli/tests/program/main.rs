@@ -1,6 +1,7 @@
 //! Tests that run the program as a user does.
 #![allow(clippy::unwrap_used, reason = "clippy does not know that these are tests")]
 
+mod bench;
 mod doubles;
 mod info;
 mod serve;
@@ -29,7 +30,8 @@ fn trial(module: &str, name: &str, test: fn()) -> Trial {
 
 fn main() -> ExitCode {
     let arguments = Arguments::from_args();
-    let trials = [info::trials(), watch::trials(), serve::trials(), doubles::trials(&arguments)];
+    let trials =
+        [info::trials(), watch::trials(), serve::trials(), doubles::trials(&arguments), bench::trials(&arguments)];
     libtest_mimic::run(&arguments, trials.into_iter().flatten().collect()).exit_code()
 }
 
