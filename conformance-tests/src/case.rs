@@ -34,6 +34,8 @@ impl Case {
     }
 
     pub fn reason_to_skip(&self, device: &Device) -> Option<&'static str> {
+        // Asking may allocate. If the lock is not to be had, `run` says so.
+        let _turn = take_turn(Company::Welcome);
         self.needs.iter().find_map(|need| need(device).err())
     }
 

@@ -113,12 +113,12 @@ pub struct Failure {
     pub message: String,
 }
 
-/// Runs the cases whose names contain `filter` on one device, from an ordinary test, and gives those
+/// Runs the cases whose names start with `prefix` on one device, from an ordinary test, and gives those
 /// that failed. Cases that cannot run there are left out.
-pub fn failures(device: &Device, filter: &str) -> Vec<Failure> {
+pub fn failures(device: &Device, prefix: &str) -> Vec<Failure> {
     cases::all()
         .into_iter()
-        .filter(|case| case.name.contains(filter) && case.reason_to_skip(device).is_none())
+        .filter(|case| case.name.starts_with(prefix) && case.reason_to_skip(device).is_none())
         .filter_map(|case| Some(Failure { message: case.run(device).err()?, case: case.name }))
         .collect()
 }

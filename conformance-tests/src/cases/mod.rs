@@ -5,6 +5,9 @@ mod attributes;
 mod copies;
 mod lifetimes;
 mod limits;
+mod pinned;
+mod pool;
+mod reuse;
 mod streams;
 mod usage;
 
@@ -14,6 +17,17 @@ use crate::case::Case;
 
 /// Every case that takes one device.
 pub fn all() -> Vec<Case> {
-    let subjects = [attributes::all, arrays::all, usage::all, copies::all, limits::all, streams::all, lifetimes::all];
+    let subjects = [
+        attributes::all,
+        arrays::all,
+        usage::all,
+        copies::all,
+        limits::all,
+        streams::all,
+        lifetimes::all,
+        pool::all,
+        reuse::all,
+        pinned::all,
+    ];
     subjects.into_iter().flat_map(|subject| subject()).collect()
 }

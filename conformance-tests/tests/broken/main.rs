@@ -7,8 +7,8 @@ use highwater_core::Device;
 use toy::{Flaw, shared_toy, toy};
 
 #[track_caller]
-fn assert_passes(device: &Device, filter: &str) {
-    let failed = failures(device, filter);
+fn assert_passes(device: &Device, prefix: &str) {
+    let failed = failures(device, prefix);
     assert!(failed.is_empty(), "{failed:#?}");
 }
 
