@@ -52,7 +52,9 @@ static Region *overlapping(void **tree, uint64_t start, size_t bytes) {
   return found ? *found : NULL;
 }
 
-static void add(void **tree, Region region) { tsearch(memcpy(malloc(sizeof region), &region, sizeof region), tree, compare); }
+static void add(void **tree, Region region) {
+  tsearch(memcpy(malloc(sizeof region), &region, sizeof region), tree, compare);
+}
 
 static void discard(void **tree, Region *region) {
   tdelete(region, tree, compare);

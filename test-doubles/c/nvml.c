@@ -25,7 +25,10 @@ static void uuid_of(nvmlDevice_t device, char *text) {
   unsigned char bytes[16];
   card_uuid(device->card, !device->is_slice, bytes);
   text += sprintf(text, device->is_slice ? "MIG" : "GPU");
-  for (int i = 0; i < 16; i++) text += sprintf(text, "%s%02x", i == 0 || (i >= 4 && i <= 10 && i % 2 == 0) ? "-" : "", bytes[i]);
+  for (int i = 0; i < 16; i++) {
+    bool starts_group = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
+    text += sprintf(text, "%s%02x", starts_group ? "-" : "", bytes[i]);
+  }
 }
 
 static nvmlReturn_t give(nvmlDevice_t device, nvmlDevice_t *out) {

@@ -12,6 +12,7 @@ mod interop;
 mod lifetimes;
 mod loading;
 mod pages;
+mod pools;
 mod readings;
 
 use std::process::ExitCode;
@@ -27,6 +28,7 @@ fn main() -> ExitCode {
         cuda_readings::cases,
         lifetimes::cases,
         pages::cases,
+        pools::cases,
         interop::cases,
         fidelity::cases,
     ];
