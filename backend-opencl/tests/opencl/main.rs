@@ -18,5 +18,5 @@ fn main() -> std::process::ExitCode {
     let mut arguments = libtest_mimic::Arguments::from_args();
     // One case measures the process's memory.
     arguments.test_threads = Some(1);
-    libtest_mimic::run(&arguments, on_double::trials().chain(on_driver::trials()).collect()).exit_code()
+    libtest_mimic::run(&arguments, on_double::trials().chain(on_driver::trials(arguments.list)).collect()).exit_code()
 }

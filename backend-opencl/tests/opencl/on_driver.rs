@@ -4,7 +4,7 @@ use std::ptr;
 
 use highwater_backend_opencl::interop;
 use highwater_core::{Device, Error, MemoryKind, Pool};
-use libtest_mimic::Trial;
+use libtest_mimic::{Completion, Trial};
 use opencl3::command_queue::{CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE, CommandQueue, enqueue_marker_with_wait_list};
 use opencl3::context::Context;
 use opencl3::event::{CL_COMPLETE, Event, create_user_event, set_user_event_status};
@@ -26,30 +26,25 @@ const CASES: &[(&str, Check)] = &[
     ("allocation_leaves_host_pages_untouched", allocation_leaves_host_pages_untouched),
 ];
 
-pub fn trials() -> Vec<Trial> {
+pub fn trials(is_listing: bool) -> Vec<Trial> {
     let is_required =
         std::env::var("HIGHWATER_REQUIRE").is_ok_and(|list| list.split(',').any(|name| name.trim() == "opencl"));
-    let found = crate::devices();
-    let mut trials = Vec::new();
-    for &(name, check) in CASES {
-        match found.clone() {
-            Ok(devices) => trials.extend(devices.into_iter().map(|device| {
-                let obstacle = obstacle(name, &device);
-                let trial = Trial::test(format!("{device}::{name}"), move || {
-                    check(&device);
-                    Ok(())
-                });
-                trial.with_ignored_flag(obstacle.is_some()).with_kind(obstacle.unwrap_or_default())
-            })),
-            Err(refusal) => {
-                let reason = refusal.reason.clone();
-                trials.push(
-                    Trial::test(name, move || Err(refusal.into())).with_ignored_flag(!is_required).with_kind(reason),
-                );
-            }
-        }
+    // cargo-nextest must learn of a skip from the list, and only a skip at run time shows its reason.
+    let skipped = |name: String, reason: String| {
+        Trial::ignorable_test(name, || Ok(Completion::ignored_with(reason))).with_ignored_flag(is_listing)
+    };
+    let on = |device: Device, &(case, check): &(&str, Check)| match obstacle(case, &device) {
+        Some(reason) => skipped(format!("{device}::{case}"), reason.into()),
+        None => Trial::test(format!("{device}::{case}"), move || {
+            check(&device);
+            Ok(())
+        }),
+    };
+    match crate::devices() {
+        Ok(devices) => devices.iter().flat_map(|device| CASES.iter().map(|case| on(device.clone(), case))).collect(),
+        Err(refusal) if is_required => vec![Trial::test("opencl_is_required", || Err(refusal.into()))],
+        Err(refusal) => CASES.iter().map(|(case, _)| skipped(format!("opencl::{case}"), refusal.to_string())).collect(),
     }
-    trials
 }
 
 fn obstacle(case: &str, device: &Device) -> Option<&'static str> {
