@@ -13,6 +13,7 @@ mod device;
 mod dtype;
 mod error;
 pub mod gauge;
+pub mod history;
 mod ledger;
 mod pool;
 mod shortage;
