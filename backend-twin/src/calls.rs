@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::mem::transmute;
 
 use highwater_core::backend::DriverResult;
 
@@ -33,7 +34,7 @@ macro_rules! impl_args {
             unsafe fn pass_to(self, symbol: Symbol) -> Status {
                 let ($($value,)*) = self;
                 // SAFETY: the caller's promise.
-                unsafe { std::mem::transmute::<Symbol, unsafe extern "C" fn($($type),*) -> Status>(symbol)($($value),*) }
+                unsafe { transmute::<Symbol, unsafe extern "C" fn($($type),*) -> Status>(symbol)($($value),*) }
             }
         }
     )*};
