@@ -12,16 +12,25 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod columns;
 mod read;
 mod record;
 mod replay;
+mod rows;
+mod tag;
 
 pub use read::ReadError;
 pub use record::Recorder;
 pub use replay::{Replay, ReplayError};
 
 /// The most events that a trace may have.
-pub const MAX_EVENTS: usize = 50_000_000;
+pub const MAX_EVENTS: usize = 20_000_000;
+/// The most streams that a trace may have.
+pub const MAX_STREAMS: usize = 4096;
+/// The most tags that a trace may have.
+pub const MAX_TAGS: usize = 1_000_000;
+/// The longest row that a trace may have, its line end included.
+pub const MAX_ROW_BYTES: usize = 65_536;
 
 /// Allocations and frees in order, checked to be consistent.
 #[derive(Clone, Debug, Default)]

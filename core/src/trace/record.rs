@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::sync::{Arc, Mutex};
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use super::tag;
 use crate::Device;
 use crate::ledger::{Action, Change, Listener};
 use crate::sync::lock;
@@ -14,7 +15,8 @@ use crate::sync::lock;
 ///
 /// The columns are RMM's, `Thread,Time,Action,Pointer,Size,Stream`, and then `Tag`. The time is
 /// that of day in UTC. A pointer names its buffer, and is no device address. A tag that a spreadsheet
-/// would take for a formula gets a leading `'`, which [`Trace::read`](super::Trace::read) takes off.
+/// would take for a formula, or that holds control characters, is escaped behind a leading `'`, which
+/// [`Trace::read`](super::Trace::read) undoes.
 #[must_use = "recording stops when the recorder is dropped"]
 pub struct Recorder {
     device: Device,
@@ -33,9 +35,8 @@ impl Recorder {
     /// Starts recording to `output`, which it buffers.
     pub fn start(device: &Device, output: impl Write + Send + 'static) -> Self {
         let mut rows = csv::Writer::from_writer(Box::new(output) as Box<dyn Write + Send>);
-        let outcome = rows
-            .write_record(["Thread", "Time", "Action", "Pointer", "Size", "Stream", "Tag"])
-            .map_err(io::Error::from);
+        let outcome =
+            rows.write_record(["Thread", "Time", "Action", "Pointer", "Size", "Stream", "Tag"]).map_err(io_error);
         let sink = Arc::new(Sink(Mutex::new(Some(Output { rows, live: HashSet::new(), outcome }))));
         device.books().ledger.feed.add(sink.clone());
         Self { device: device.clone(), sink }
@@ -45,12 +46,17 @@ impl Recorder {
     ///
     /// # Errors
     ///
-    /// The first error of the output, after which no row was written.
+    /// The first error of the output, after which no row was written. In a forked child it always fails.
     pub fn finish(self) -> io::Result<()> {
         self.stop()
     }
 
     fn stop(&self) -> io::Result<()> {
+        if let Err(error) = self.device.api() {
+            // The parent writes the rows that are buffered.
+            std::mem::forget(Arc::clone(&self.sink));
+            return Err(io::Error::other(error));
+        }
         self.device.stop_listening(&self.sink);
         let output = lock(&self.sink.0).take();
         output.map_or(Ok(()), |mut output| output.outcome.and(output.rows.flush()))
@@ -59,12 +65,7 @@ impl Recorder {
 
 impl Drop for Recorder {
     fn drop(&mut self) {
-        if self.device.is_ours() {
-            _ = self.stop();
-        } else {
-            // The parent writes the rows that are buffered.
-            std::mem::forget(Arc::clone(&self.sink));
-        }
+        _ = self.stop();
     }
 }
 
@@ -85,12 +86,6 @@ impl Listener for Sink {
             Action::Fail { .. } => ("allocate failure", "(nil)".to_owned()),
             _ => return,
         };
-        let guard = if change.tag.starts_with(['=', '+', '-', '@', '\'']) || change.tag.starts_with(char::is_whitespace)
-        {
-            "'"
-        } else {
-            ""
-        };
         let (size, stream) = (change.holder.requested_bytes.to_string(), format!("{:#x}", change.holder.stream));
         let row = [
             change.thread.to_string(),
@@ -99,11 +94,19 @@ impl Listener for Sink {
             pointer,
             size,
             stream,
-            format!("{guard}{}", change.tag),
+            tag::encode(&change.tag),
         ];
         // Stands if the output panics.
         output.outcome = Err(io::Error::other("the output panicked"));
-        output.outcome = output.rows.write_record(row).map_err(io::Error::from);
+        output.outcome = output.rows.write_record(row).map_err(io_error);
+    }
+}
+
+/// The output's own error, with its kind.
+fn io_error(error: csv::Error) -> io::Error {
+    match error.into_kind() {
+        csv::ErrorKind::Io(error) => error,
+        other => io::Error::other(format!("{other:?}")),
     }
 }
 

@@ -39,12 +39,13 @@ impl<'a> Replay<'a> {
     pub fn new(trace: &'a Trace, pool: &Pool) -> Result<Self> {
         let others = (1..trace.stream_count).map(|_| pool.device().create_stream());
         let streams = [Ok(pool.stream().clone())].into_iter().chain(others).collect::<Result<Vec<_>>>()?;
+        let on_stream = streams.iter().map(|stream| pool.on(stream)).collect::<Result<Vec<_>>>()?;
         let (mut handles, mut known) = (Vec::new(), HashMap::new());
         let mut handle_of_step = vec![0; trace.steps.len()];
         for (step, handle) in trace.steps.iter().zip(&mut handle_of_step).filter(|(step, _)| step.is_allocation) {
             *handle = *known.entry((step.stream, step.tag)).or_insert(handles.len() as u32);
             if *handle as usize == handles.len() {
-                handles.push(pool.on(&streams[step.stream as usize])?.tagged(&trace.tags[step.tag as usize]));
+                handles.push(on_stream[step.stream as usize].tagged(&trace.tags[step.tag as usize]));
             }
         }
         Ok(Self { trace, streams, handles, handle_of_step, buffers: (0..trace.slot_count).map(|_| None).collect() })

@@ -4,11 +4,12 @@
 mod history;
 #[cfg(feature = "snapshot")]
 mod pickle;
+mod reading;
+mod recording;
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
 
-#[cfg(feature = "snapshot")]
 const HOSTILE_TAGS: [&str; 10] = [
     "=1+1",
     "@SUM(A1)",
