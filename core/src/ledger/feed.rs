@@ -66,6 +66,9 @@ pub(crate) struct Feed {
     gauges: Option<[Gauge; 2]>,
 }
 
+/// False only in the build against which the benchmarks measure what an unused feed costs.
+const IS_BUILT_IN: bool = !cfg!(highwater_without_feed);
+
 /// A gauge backend that allocates for each value would otherwise hear itself for ever.
 const MAX_DEPTH: u8 = 1;
 
@@ -81,8 +84,11 @@ thread_local! {
 impl Feed {
     #[inline]
     pub fn is_on(&self) -> bool {
-        self.listeners.is_some() | gauge::has_factories()
+        IS_BUILT_IN && (self.has_listeners() | gauge::has_factories())
     }
+
+#[inline]
+pub fn has_listeners(&self) -> bool { self.listeners.is_some() }
 
     pub fn add(&mut self, listener: Arc<dyn Listener>) {
         self.listeners = Some(self.listeners.iter().flat_map(|all| all.iter().cloned()).chain([listener]).collect());
@@ -100,6 +106,9 @@ impl Feed {
 impl Ledger {
     #[cold]
     pub(super) fn announce(&mut self, action: Action, extent: Extent, holder: Holder) {
+        if !self.feed.is_on() {
+            return;
+        }
         let depth = DEPTH.get();
         if gauge::has_factories() && depth <= MAX_DEPTH && !self.feed.is_muted {
             self.feed.queue.extend(match action {
@@ -124,7 +133,7 @@ impl Device {
     /// Unlocks, and delivers what is queued. The caller holds no other lock of ours.
     #[inline]
     pub(crate) fn publish<'a>(&'a self, books: MutexGuard<'a, Books>) {
-        if !books.ledger.feed.queue.is_empty() {
+        if IS_BUILT_IN && !books.ledger.feed.queue.is_empty() {
             self.deliver(books);
         }
     }

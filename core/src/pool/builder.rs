@@ -56,8 +56,8 @@ impl PoolBuilder {
     /// Sets the page size, or the size of the blocks that buffers of up to half of it share. It is
     /// rounded up to what the driver can do.
     ///
-    /// By default a block is 20 MiB, less under a small limit. A page is about a 2,048th of the
-    /// limit or of the device, from the driver's smallest up to 32 MiB: mapping costs the same at
+    /// By default a block is 20 MiB, less under a small limit. A page is the power of two below a
+    /// 3,072nd of the limit or a 2,048th of the device, from the driver's smallest up to 32 MiB: mapping costs the same at
     /// any size, so large pages are fast, and small ones strand less.
     pub fn unit_bytes(mut self, bytes: u64) -> Self {
         self.unit_bytes = Some(bytes);
@@ -113,8 +113,10 @@ impl PoolBuilder {
         };
         Ok(match granule {
             Some(granule) => {
-                let page =
-                    self.unit_bytes.unwrap_or_else(|| page_bytes(ceiling)).next_multiple_of(granule.max(alignment));
+                let page = self
+                    .unit_bytes
+                    .unwrap_or_else(|| page_bytes(ceiling, limit.is_some()))
+                    .next_multiple_of(granule.max(alignment));
                 let whole_pages = |bytes: u64| bytes - bytes % page;
                 Shape {
                     backing: Backing::Pages,
@@ -137,9 +139,11 @@ fn power_of_two_below(bytes: u64) -> u64 {
     1 << bytes.max(1).ilog2()
 }
 
-fn page_bytes(ceiling: u64) -> u64 {
+fn page_bytes(ceiling: u64, is_limited: bool) -> u64 {
+    // A limit is set to be reached, and then each live buffer's edges strand part of a page.
+    let least_pages = if is_limited { 3072 } else { 2048 };
     // Only a simulated device is large enough for the second term, which bounds the number of pages.
-    power_of_two_below((ceiling / 2048).min(32 * MIB).max(ceiling >> 16))
+    power_of_two_below((ceiling / least_pages).min(32 * MIB).max(ceiling >> 16))
 }
 
 fn block_bytes(ceiling: u64) -> u64 {

@@ -90,7 +90,7 @@ impl Layout {
             reserved_bytes: 0,
             pages_moved: 0,
             eagerly_freed_bytes: 0,
-            thrift: Thrift::new(&shape),
+            thrift: Thrift::new(&shape, 0),
         }
     }
 
@@ -105,7 +105,7 @@ impl Layout {
         let id = match self.placement.find(self.shelf_for(lane, bytes), bytes) {
             Some(id) => id,
             // Memory that was claimed ahead is there for small buffers too.
-            None if self.thrift.floor_bytes > 0 => self.placement.find(shelves(lane)[1], bytes)?,
+            None if self.thrift.has_reserve => self.placement.find(shelves(lane)[1], bytes)?,
             None => return None,
         };
         (!self.thrift.would_pin_too_much(&self.placement[id], bytes)).then(|| self.claim_front(id, bytes))

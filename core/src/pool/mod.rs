@@ -138,7 +138,8 @@ impl Pool {
     }
 
     /// Claims memory ahead, so that this handle has `bytes` idle. They stay with the pool until a
-    /// [`trim`](Self::trim), or until it is short and needs them in another shape.
+    /// [`trim`](Self::trim), or until it is short and needs them in another shape. Until that
+    /// trim the pool gives up idle memory only when it is short.
     ///
     /// # Errors
     ///

@@ -61,7 +61,7 @@ impl Layout {
     /// Claims `bytes` of the lane's idle memory. As a `last_resort`, any range that holds them will do.
     fn claim_own(&mut self, lane: u32, bytes: u64, last_resort: bool) -> Option<NodeId> {
         let fitting = self.placement.find_surely(self.shelf_for(lane, bytes), bytes);
-        let found = if last_resort || self.thrift.floor_bytes > 0 {
+        let found = if last_resort || self.thrift.has_reserve {
             fitting.or_else(|| self.placement.find_surely(shelves(lane)[1], bytes))
         } else {
             fitting.filter(|&id| !self.thrift.would_pin_too_much(&self.placement[id], bytes))
@@ -129,9 +129,8 @@ impl<'a> Refill<'a> {
 
     /// Makes sure that the lane has `bytes` idle, in as few ranges as the device's size cap allows.
     pub fn reserve(&mut self, lane: u32, bytes: u64) -> Result<(), Miss> {
-        let (floor_before, allocated, ceiling, reserved) = self.pool.with(|layout, _| {
-            let floor = std::mem::replace(&mut layout.thrift.floor_bytes, u64::MAX);
-            (floor, layout.allocated_bytes, layout.shape.ceiling_bytes, layout.reserved_bytes)
+        let (had_reserve, allocated, ceiling, reserved) = self.pool.with(|layout, _| {
+            (layout.thrift.set_reserve(true), layout.allocated_bytes, layout.shape.ceiling_bytes, layout.reserved_bytes)
         });
         let mut claimed = Vec::new();
         let cap = self.pool.device.size_cap();
@@ -145,8 +144,7 @@ impl<'a> Refill<'a> {
         };
         self.release(&claimed);
         self.pool.with(|layout, _| {
-            layout.thrift.floor_bytes = if result.is_ok() { layout.reserved_bytes } else { floor_before };
-            layout.thrift.review(&layout.shape, layout.allocated_bytes, layout.reserved_bytes);
+            layout.thrift.set_reserve(had_reserve || result.is_ok())
         });
         result
     }
@@ -158,10 +156,7 @@ impl<'a> Refill<'a> {
             Backing::Blocks => self.release_blocks(u64::MAX).map(drop),
             Backing::Pages => self.release_pages(),
         };
-        self.pool.with(|layout, _| {
-            layout.thrift = Thrift::new(&layout.shape);
-            layout.thrift.peak_bytes = layout.allocated_bytes;
-        });
+        self.pool.with(|layout, _| layout.thrift = Thrift::new(&layout.shape, layout.allocated_bytes));
         self.retire_lanes();
         waited.and(released)
     }

@@ -8,59 +8,83 @@ use super::Backing;
 use super::layout::Shape;
 use super::placement::Node;
 
+/// How often, for each rise of the peak, a buffer is kept out of a large block while there is room.
+const REFUSALS: u32 = 256;
+
+#[derive(Clone, Copy)]
+struct Policy {
+    /// The margin above the peak.
+    margin_percent: u64,
+    /// How often memory is given up to keep it, for each rise of the peak.
+    tries: u32,
+    /// The share of what is given up, at no new peak, by which the margin widens.
+    widening_percent: u64,
+}
+
+impl Policy {
+    fn of(shape: &Shape) -> Self {
+        match (shape.backing, shape.limit_bytes) {
+            // Blocks waste more, and take more rounds to find sizes that last.
+            (Backing::Blocks, _) => Self { margin_percent: 10, tries: 32, widening_percent: 12 },
+            (Backing::Pages, None) => Self { margin_percent: 4, tries: 16, widening_percent: 50 },
+            // The user has said what may be held, and the small pages of a limit are dear to move.
+            (Backing::Pages, Some(_)) => Self { margin_percent: 0, tries: 0, widening_percent: 0 },
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct Thrift {
     /// The most that was allocated at once since the last trim.
     pub peak_bytes: u64,
-    /// What `reserve` claimed, which thrift leaves alone.
-    pub floor_bytes: u64,
+    /// Whether memory was claimed ahead, which must not be given up unasked.
+    pub has_reserve: bool,
+    /// The most that a buffer may leave unused in an idle block that it is the first to enter.
+    leftover_bytes: u64,
+    policy: Policy,
     /// The peak when the tries were last refilled.
     plateau_bytes: u64,
     tries_left: u32,
-    /// How often a buffer may still get a block of its own to spare a large one, far from the ceiling.
     refusals_left: u32,
-    /// Added to the margin as memory is given up without the peak having risen.
-    extra_bytes: u64,
-    /// The most that a buffer may leave unused in an idle block that it is the first to enter.
-    leftover_bytes: u64,
-    margin_percent: u64,
-    tries: u32,
+    widening_bytes: u64,
 }
 
 impl Thrift {
-    pub fn new(shape: &Shape) -> Self {
-        // Blocks waste more, and need more rounds to find sizes that last.
-        let (margin_percent, tries) = if shape.backing == Backing::Pages && shape.limit_bytes.is_some() {
-            (0, 0)
-        } else if shape.backing == Backing::Pages {
-            (3, 3)
-        } else {
-            (10, 16)
-        };
+    pub fn new(shape: &Shape, peak_bytes: u64) -> Self {
         Self {
-            peak_bytes: 0,
-            floor_bytes: 0,
+            peak_bytes,
+            has_reserve: false,
+            leftover_bytes: u64::MAX,
+            policy: Policy::of(shape),
             plateau_bytes: 0,
             tries_left: 0,
             refusals_left: 0,
-            extra_bytes: 0,
-            leftover_bytes: u64::MAX,
-            margin_percent,
-            tries,
+            widening_bytes: 0,
         }
     }
 
     /// Takes note of a miss that will bring the allocated bytes to `allocated`.
     pub fn review(&mut self, shape: &Shape, allocated: u64, reserved: u64) {
+        if allocated > shape.ceiling_bytes {
+            return;
+        }
         let peak = self.peak_bytes.max(allocated);
         if peak > self.plateau_bytes + self.plateau_bytes / 64 {
-            (self.plateau_bytes, self.tries_left, self.refusals_left) = (peak, self.tries, 256);
+            (self.plateau_bytes, self.tries_left, self.refusals_left) = (peak, self.policy.tries, REFUSALS);
         }
         // One long-lived buffer keeps a whole block, and near the ceiling a few such blocks are fatal.
-        let is_tight = self.refusals_left > 0 || reserved > shape.ceiling_bytes / 4 * 3;
-        let is_wary = shape.backing == Backing::Blocks && self.floor_bytes == 0 && is_tight;
-        self.leftover_bytes =
-            if is_wary { (shape.ceiling_bytes.saturating_sub(peak) / 16).max(shape.unit_bytes) } else { u64::MAX };
+        let is_wary = self.refusals_left > 0 || reserved > shape.ceiling_bytes / 4 * 3;
+        self.leftover_bytes = if shape.backing == Backing::Blocks && !self.has_reserve && is_wary {
+            (shape.ceiling_bytes.saturating_sub(peak) / 16).max(shape.unit_bytes)
+        } else {
+            u64::MAX
+        };
+    }
+
+    /// With a reserve, thrift rests, and buffers enter blocks of any size. Returns the former setting.
+    pub fn set_reserve(&mut self, has_reserve: bool) -> bool {
+        self.leftover_bytes = u64::MAX;
+        std::mem::replace(&mut self.has_reserve, has_reserve)
     }
 
     /// Whether `bytes` should rather get a block of their own than enter the free range `node`.
@@ -72,11 +96,11 @@ impl Thrift {
 
     /// What the pool should hold at most, when `allocated` bytes are live.
     pub fn allowance_bytes(&self, allocated: u64) -> u64 {
-        if self.tries_left == 0 {
+        if self.tries_left == 0 || self.has_reserve {
             return u64::MAX;
         }
         let peak = self.peak_bytes.max(allocated);
-        (peak + peak / 100 * self.margin_percent).saturating_add(self.extra_bytes).max(self.floor_bytes)
+        (peak + peak / 100 * self.policy.margin_percent).saturating_add(self.widening_bytes)
     }
 
     /// Takes note that a buffer was kept out of a large block.
@@ -86,9 +110,9 @@ impl Thrift {
 
     /// Takes note that `bytes` were given up to stay within the allowance.
     pub fn spend(&mut self, allocated: u64, bytes: u64) {
-        self.tries_left = self.tries_left.saturating_sub(1);
-        if allocated <= self.peak_bytes {
-            self.extra_bytes = self.extra_bytes.saturating_add(bytes / 8);
+        if self.tries_left > 0 && allocated <= self.peak_bytes {
+            self.widening_bytes = self.widening_bytes.saturating_add(bytes / 100 * self.policy.widening_percent);
         }
+        self.tries_left = self.tries_left.saturating_sub(1);
     }
 }

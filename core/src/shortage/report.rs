@@ -87,7 +87,12 @@ impl Device {
         books.ledger.fail(holder, reading.as_ref().and_then(|reading| reading.available_bytes));
         let (stats, mut largest_tags, ours) =
             (books.ledger.stats(), books.ledger.tags.stats(), books.ledger.held_bytes());
+        let is_heard = books.ledger.feed.has_listeners();
         self.publish(books);
+        if is_heard {
+            // A history that is saved on running out must be on disk before the caller can exit.
+            self.flush();
+        }
 
         largest_tags.retain(|tag| tag.allocated_bytes > 0);
         largest_tags.truncate(TAGS_SHOWN);

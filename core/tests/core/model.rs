@@ -1,0 +1,166 @@
+//! Random programs, checked step by step against a list of live buffers.
+
+use highwater_core::backend::span;
+use highwater_core::{Buffer, DriverErrorKind, Stream};
+use proptest::prelude::*;
+
+use crate::*;
+
+const LIMIT: u64 = 256 * KIB;
+const GRANULE: u64 = 4 * KIB;
+
+#[derive(Clone, Copy, Debug)]
+enum Step {
+    Alloc { bytes: u64, stream: usize, is_persistent: bool },
+    Free(usize),
+    UseOn { buffer: usize, stream: usize },
+    Advance(usize),
+    Reserve(u64),
+    Others(u64),
+    Trim,
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let bytes = (4..18u32, any::<u64>()).prop_map(|(scale, random)| 1 + random % (1 << scale));
+    prop_oneof![
+        12 => (bytes, 0..3usize, prop::bool::weighted(0.15)).prop_map(|(bytes, stream, is_persistent)| Step::Alloc { bytes, stream, is_persistent }),
+        9 => any::<usize>().prop_map(Step::Free),
+        3 => (any::<usize>(), 0..3usize).prop_map(|(buffer, stream)| Step::UseOn { buffer, stream }),
+        2 => (0..3usize).prop_map(Step::Advance),
+        1 => (0..LIMIT).prop_map(Step::Reserve),
+        1 => (0..2 * LIMIT).prop_map(Step::Others),
+        1 => Just(Step::Trim),
+    ]
+}
+
+struct World {
+    sim: Sim,
+    pool: Pool,
+    streams: [Stream; 3],
+    /// Each with the byte that kernels fill it with.
+    live: Vec<(Buffer, u8)>,
+    allocations: u64,
+    peak_bytes: u64,
+}
+
+impl World {
+    fn new(backing: Backing) -> Self {
+        let sim = Sim::builder(2 * LIMIT).granularity_bytes(GRANULE).manual_streams().build();
+        let dev = sim.device();
+        let streams = [dev.default_stream(), dev.create_stream().unwrap(), dev.create_stream().unwrap()];
+        let pool = Pool::builder(dev).backing(backing).limit(LIMIT).unit_bytes(4 * GRANULE).build().unwrap();
+        Self { sim, pool, streams, live: Vec::new(), allocations: 0, peak_bytes: 0 }
+    }
+
+    fn take(&mut self, step: Step) {
+        let count = self.live.len();
+        match step {
+            Step::Alloc { bytes, stream, is_persistent } => {
+                let pool = self.pool.on(&self.streams[stream]).unwrap();
+                if let Ok(buffer) = if is_persistent { pool.persistent() } else { pool }.alloc(bytes) {
+                    self.allocations += 1;
+                    let byte = 1 + (self.allocations % 255) as u8;
+                    self.sim.launch(buffer.stream(), &buffer, byte).unwrap();
+                    self.live.push((buffer, byte));
+                }
+            }
+            Step::Free(buffer) if count > 0 => drop(self.live.swap_remove(buffer % count)),
+            Step::UseOn { buffer, stream } if count > 0 => {
+                let ((buffer, byte), stream) = (&self.live[buffer % count], &self.streams[stream]);
+                if buffer.use_on(stream).is_ok() {
+                    self.sim.launch(stream, buffer, *byte).unwrap();
+                }
+            }
+            Step::Advance(stream) => self.sim.advance(&self.streams[stream]).unwrap(),
+            Step::Reserve(bytes) => _ = self.pool.reserve(bytes),
+            Step::Others(bytes) => self.sim.set_others_bytes(bytes),
+            Step::Trim => _ = self.pool.trim(),
+            Step::Free(_) | Step::UseOn { .. } => {}
+        }
+    }
+
+    fn check(&mut self) {
+        let mut spans: Vec<_> = self.live.iter().filter_map(|(buffer, _)| span(buffer)).collect();
+        spans.sort_by_key(|span| (span.allocation.0, span.offset));
+        assert!(spans.iter().all(|span| span.offset % 256 == 0));
+        assert!(
+            spans
+                .windows(2)
+                .all(|pair| pair[0].allocation != pair[1].allocation || pair[0].offset + pair[0].len <= pair[1].offset)
+        );
+
+        let (stats, pool) = (self.sim.device().stats(), self.pool.stats());
+        let requested: u64 = spans.iter().map(|span| span.len).sum();
+        let allocated: u64 = spans.iter().map(|span| span.len.next_multiple_of(256)).sum();
+        self.peak_bytes = self.peak_bytes.max(allocated);
+        assert_eq!(
+            (stats.requested_bytes, stats.allocated_bytes, stats.peak_allocated_bytes),
+            (requested, allocated, self.peak_bytes)
+        );
+        assert_eq!((stats.allocations, stats.frees), (self.allocations, self.allocations - spans.len() as u64));
+        assert_eq!(
+            (pool.allocated_bytes, pool.reserved_bytes, pool.idle_bytes),
+            (allocated, stats.reserved_bytes, stats.idle_bytes)
+        );
+        assert_eq!(pool.common.allocated_bytes + pool.persistent.allocated_bytes, allocated);
+        assert_eq!(pool.common.reserved_bytes + pool.persistent.reserved_bytes, stats.reserved_bytes);
+        assert!(stats.peak_reserved_bytes <= LIMIT);
+        if pool.backing == Backing::Pages {
+            assert_eq!(self.sim.used_bytes(), stats.reserved_bytes + stats.leaked_bytes);
+        }
+        assert_eq!(self.sim.violations(), [""; 0]);
+    }
+
+    /// Work queued for a dead buffer must not have landed on a live one, and nothing may be left.
+    fn finish(mut self) {
+        self.sim.fail_calls(0, 0, DriverErrorKind::Other);
+        // The youngest streams first, so that what is not ordered runs out of order.
+        self.streams.iter().rev().for_each(|stream| stream.sync().unwrap());
+        for (buffer, byte) in self.live.drain(..) {
+            assert!(buffer.to_vec().unwrap() == vec![byte; buffer.len() as usize]);
+        }
+        self.pool.trim().unwrap();
+        self.check();
+        let stats = self.sim.device().stats();
+        assert_eq!((stats.reserved_bytes, stats.awaiting_bytes), (0, 0));
+        assert_eq!(self.sim.used_bytes() > 0, stats.leaked_bytes > 0);
+    }
+}
+
+/// Returns the number of driver calls that the steps made.
+fn run(backing: Backing, steps: &[Step], fault: Option<(u64, DriverErrorKind)>) -> u64 {
+    let mut world = World::new(backing);
+    let before = world.sim.driver_calls();
+    fault.into_iter().for_each(|(skip, kind)| world.sim.fail_calls(skip, 1, kind));
+    for &step in steps {
+        world.take(step);
+        world.check();
+    }
+    let calls = world.sim.driver_calls() - before;
+    world.finish();
+    calls
+}
+
+proptest! {
+    #![proptest_config(seeded(150))]
+
+    #[test]
+    fn the_pool_agrees_with_the_model(steps in prop::collection::vec(step(), 1..250)) {
+        BACKINGS.into_iter().for_each(|backing| _ = run(backing, &steps, None));
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(6))]
+
+    #[test]
+    fn a_fault_at_any_driver_call_leaves_the_pool_whole(steps in prop::collection::vec(step(), 40..60)) {
+        for backing in BACKINGS {
+            for call in 0..run(backing, &steps, None) {
+                for kind in [DriverErrorKind::OutOfMemory, DriverErrorKind::Other] {
+                    run(backing, &steps, Some((call, kind)));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,125 @@
+use crate::*;
+
+#[test]
+fn pages_are_the_default_where_they_can_be_mapped() {
+    let backing = |builder: highwater_core::PoolBuilder| builder.build().unwrap().stats().backing;
+    let (paged, plain) = (Sim::new(GIB), Sim::builder(GIB).without_pages().build());
+    assert_eq!(backing(Pool::builder(paged.device())), Backing::Pages);
+    assert_eq!(backing(Pool::builder(paged.device()).limit(MIB)), Backing::Blocks);
+    assert_eq!(backing(Pool::builder(plain.device())), Backing::Blocks);
+    assert!(matches!(Pool::builder(plain.device()).backing(Backing::Pages).build(), Err(Error::Unsupported { .. })));
+}
+
+#[test]
+fn a_limit_can_be_a_fraction() {
+    let sim = Sim::new(8 * GIB);
+    assert_eq!(Pool::builder(sim.device()).limit_fraction(0.25).build().unwrap().stats().limit_bytes, Some(2 * GIB));
+    for fraction in [0.0, -1.0, 1.5, f64::NAN] {
+        assert!(matches!(Pool::builder(sim.device()).limit_fraction(fraction).build(), Err(Error::InvalidArgument(_))));
+    }
+}
+
+#[test]
+fn a_limit_of_any_size_can_be_filled_exactly() {
+    for limit in [256, 10 * KIB, 3 * MIB, 100 * MIB, 6 * GIB] {
+        let pool = Pool::builder(Sim::new(8 * GIB).device()).limit(limit).build().unwrap();
+        drop(pool.alloc(1).unwrap());
+        let _all = pool.alloc(limit).unwrap();
+        report(pool.alloc(1));
+    }
+    report(Pool::builder(Sim::new(GIB).device()).limit(0).build().unwrap().alloc(1));
+}
+
+#[test]
+fn a_persistent_buffer_does_not_pin_an_idle_block() {
+    for (backing, reserved) in [(Backing::Blocks, 270 * MIB), (Backing::Pages, 272 * MIB)] {
+        let pool = pool_on(&Sim::new(16 * GIB), backing);
+        drop(pool.alloc(530 * MIB).unwrap());
+        let _weights = pool.persistent().alloc(270 * MIB).unwrap();
+        pool.trim().unwrap();
+        let stats = pool.stats();
+        assert_eq!((stats.common.reserved_bytes, stats.persistent.reserved_bytes), (0, reserved));
+    }
+}
+
+#[test]
+fn each_block_reports_its_size_stream_and_use() {
+    let sim = Sim::new(80 * GIB);
+    let (pool, stream) = (pool_on(&sim, Backing::Blocks), sim.device().create_stream().unwrap());
+    let _held = [
+        pool.alloc(KIB),
+        pool.alloc(3 * MIB),
+        pool.alloc(4 * MIB),
+        pool.on(&stream).unwrap().persistent().alloc(31 * MIB),
+    ];
+    let stats = pool.stats();
+    let blocks = |part: &highwater_core::PartStats| {
+        part.blocks.iter().map(|block| (block.size_bytes, block.allocated_bytes, block.stream)).collect::<Vec<_>>()
+    };
+    assert_eq!(blocks(&stats.common), [(2 * MIB, KIB, Some(0)), (20 * MIB, 7 * MIB, Some(0))]);
+    assert_eq!(blocks(&stats.persistent), [(32 * MIB, 31 * MIB, Some(stream.id()))]);
+    assert_eq!((stats.common.block_unit_bytes, stats.largest_free_bytes), (20 * MIB, 13 * MIB));
+}
+
+#[test]
+fn reserved_memory_serves_every_size_without_the_driver() {
+    for backing in BACKINGS {
+        let sim = Sim::builder(8 * GIB).max_allocation_bytes(GIB).build();
+        let pool = limited(&sim, backing, 3 * GIB);
+        pool.reserve(3 * GIB).unwrap();
+        let calls = sim.driver_calls();
+        let held = [GIB, 100, 300 * MIB, 5 * MIB, 700 * MIB, GIB].map(|bytes| pool.alloc(bytes).unwrap());
+        assert_eq!((sim.driver_calls(), sim.device().stats().allocations), (calls, 6));
+        drop(held);
+        report(pool.reserve(4 * GIB));
+        assert_eq!(pool.stats().idle_bytes, 3 * GIB);
+    }
+}
+
+#[test]
+fn idle_memory_is_given_up_before_failing() {
+    for backing in BACKINGS {
+        for is_limited in [true, false] {
+            let sim = Sim::new(GIB);
+            sim.set_others_bytes(if is_limited { 0 } else { GIB - 400 * MIB });
+            let pool = if is_limited { limited(&sim, backing, 400 * MIB) } else { pool_on(&sim, backing) };
+            pool.persistent().reserve(300 * MIB).unwrap();
+            let _large = pool.alloc(280 * MIB).unwrap();
+            let stats = sim.device().stats();
+            assert_eq!((stats.retries, stats.failures), (1, 0), "{backing}, limited: {is_limited}");
+        }
+    }
+}
+
+#[test]
+fn a_hopeless_request_leaves_the_cache_alone() {
+    for backing in BACKINGS {
+        let sim = Sim::new(8 * GIB);
+        let pool = limited(&sim, backing, GIB);
+        drop(pool.alloc(500 * MIB).unwrap());
+        let (before, calls) = (pool.stats(), sim.driver_calls());
+        report(pool.alloc(2 * GIB));
+        assert_eq!((pool.stats(), sim.driver_calls()), (before, calls));
+        assert_eq!(pool.alloc(KIB).unwrap().len(), KIB);
+    }
+}
+
+#[test]
+fn pinned_buffers_are_cached_until_trim() {
+    let sim = Sim::new(GIB);
+    let pool = pool_on(&sim, Backing::Blocks);
+    let pinned = || sim.device().stats().reserved_by_kind[highwater_core::MemoryKind::PinnedHost];
+    let (mut first, mut second) = (pool.alloc_pinned(100).unwrap(), pool.alloc_pinned(100).unwrap());
+    first.fill(1);
+    second.fill(2);
+    assert_eq!((&first[..], second.as_ptr() as usize % 64), (&[1; 100][..], 0));
+    drop((first, second));
+    let calls = sim.driver_calls();
+    drop((pool.alloc_pinned(2 << 20).unwrap(), pool.alloc_pinned(0).unwrap()));
+    assert_eq!((sim.driver_calls(), pinned()), (calls, 2 * MIB));
+    pool.trim().unwrap();
+    assert_eq!(pinned(), 0);
+
+    sim.fail_calls(0, 2, highwater_core::DriverErrorKind::OutOfMemory);
+    assert!(report(pool.alloc_pinned(8)).to_string().contains("out of pinned host memory"));
+}

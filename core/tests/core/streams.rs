@@ -1,0 +1,148 @@
+use highwater_core::backend::span;
+use highwater_core::{Buffer, DriverErrorKind};
+
+use crate::*;
+
+fn manual() -> Sim {
+    Sim::builder(8 * GIB).manual_streams().build()
+}
+
+fn first_byte(buffer: &Buffer) -> u8 {
+    let mut byte = [0];
+    buffer.read(0, &mut byte).unwrap();
+    byte[0]
+}
+
+#[test]
+fn reuse_on_the_same_stream_calls_no_driver() {
+    for backing in BACKINGS {
+        let sim = manual();
+        let pool = pool_on(&sim, backing);
+        let buffer = pool.alloc(32 * MIB).unwrap();
+        sim.launch(pool.stream(), &buffer, 1).unwrap();
+        let (place, calls) = (span(&buffer), sim.driver_calls());
+        drop(buffer);
+        assert_eq!((span(&pool.alloc(32 * MIB).unwrap()), sim.driver_calls()), (place, calls));
+    }
+}
+
+#[test]
+fn memory_in_use_on_another_stream_is_not_reused_until_it_finishes() {
+    for backing in BACKINGS {
+        let sim = manual();
+        let (pool, other) = (pool_on(&sim, backing), sim.device().create_stream().unwrap());
+        let buffer = pool.alloc(32 * MIB).unwrap();
+        buffer.use_on(&other).unwrap();
+        sim.launch(&other, &buffer, 1).unwrap();
+        let place = span(&buffer);
+        drop(buffer);
+        let second = pool.alloc(32 * MIB).unwrap();
+        assert_ne!(span(&second), place);
+        assert_eq!(sim.device().stats().awaiting_bytes, 32 * MIB);
+        sim.advance(&other).unwrap();
+        assert_eq!((span(&pool.alloc(32 * MIB).unwrap()), sim.device().stats().awaiting_bytes), (place, 0));
+    }
+}
+
+#[test]
+fn another_stream_gets_idle_memory_once_the_first_is_done_with_it() {
+    for backing in BACKINGS {
+        let sim = manual();
+        let pool = pool_on(&sim, backing);
+        let other = pool.on(&sim.device().create_stream().unwrap()).unwrap();
+        let buffer = pool.alloc(32 * MIB).unwrap();
+        sim.launch(pool.stream(), &buffer, 1).unwrap();
+        let place = span(&buffer);
+        drop(buffer);
+        sim.advance(pool.stream()).unwrap();
+        assert_eq!(span(&other.alloc(32 * MIB).unwrap()), place);
+    }
+}
+
+#[test]
+fn a_short_pool_waits_only_for_the_streams_that_hold_its_memory() {
+    for backing in BACKINGS {
+        let sim = manual();
+        let (dev, pool) = (sim.device(), limited(&sim, backing, 64 * MIB));
+        let [holder, taker, bystander] = [(); 3].map(|()| dev.create_stream().unwrap());
+        let unrelated = dev.alloc(KIB).unwrap();
+        sim.launch(&bystander, &unrelated, 3).unwrap();
+        let buffer = pool.on(&holder).unwrap().alloc(64 * MIB).unwrap();
+        sim.launch(&holder, &buffer, 1).unwrap();
+        drop(buffer);
+
+        let mut second = pool.on(&taker).unwrap().alloc(64 * MIB).unwrap();
+        assert!(!bystander.record_event().unwrap().is_done().unwrap());
+        second.write(0, &[2]).unwrap();
+        dev.sync().unwrap();
+        assert_eq!((first_byte(&second), sim.violations()), (2, vec![]));
+    }
+}
+
+#[test]
+fn trim_waits_for_queued_work_and_returns_the_memory() {
+    for backing in BACKINGS {
+        let sim = manual();
+        let (pool, other) = (pool_on(&sim, backing), sim.device().create_stream().unwrap());
+        let buffer = pool.alloc(32 * MIB).unwrap();
+        buffer.record_stream(&other).unwrap();
+        [pool.stream(), &other].into_iter().for_each(|stream| sim.launch(stream, &buffer, 1).unwrap());
+        // Even with no event to be had.
+        sim.fail_calls(0, 1, DriverErrorKind::Other);
+        drop(buffer);
+        pool.trim().unwrap();
+        assert_eq!((sim.used_bytes(), sim.violations()), (0, vec![]));
+    }
+}
+
+#[test]
+fn conflicting_copies_on_different_streams_are_ordered() {
+    let sim = manual();
+    let dev = sim.device();
+    let [writer, reader, rewriter] = [(); 3].map(|()| dev.create_stream().unwrap());
+    let (mut source, mut target) = (dev.alloc(KIB).unwrap(), dev.alloc(KIB).unwrap());
+    writer.fill(&mut source, 0, KIB, 1).unwrap();
+    reader.copy(&mut target, 0, &source, 0, KIB).unwrap();
+    rewriter.fill(&mut source, 0, KIB, 2).unwrap();
+    sim.advance(&rewriter).unwrap();
+    assert_eq!((first_byte(&target), first_byte(&source)), (1, 2));
+}
+
+#[test]
+fn a_read_waits_for_kernels_on_a_declared_stream() {
+    let sim = manual();
+    let (mut buffer, stream) = (sim.device().alloc(KIB).unwrap(), sim.device().create_stream().unwrap());
+    buffer.fill(0, KIB, 1).unwrap();
+    buffer.use_on(&stream).unwrap();
+    for byte in [2, 3] {
+        sim.launch(&stream, &buffer, byte).unwrap();
+        sim.advance(&stream).unwrap();
+        sim.launch(&stream, &buffer, byte + 10).unwrap();
+        assert_eq!(first_byte(&buffer), byte + 10);
+    }
+}
+
+#[test]
+fn a_stream_for_each_request_does_not_grow_the_pool() {
+    for backing in BACKINGS {
+        let sim = Sim::new(8 * GIB);
+        let pool = pool_on(&sim, backing);
+        let request = || drop(pool.on(&sim.device().create_stream().unwrap()).unwrap().alloc(32 * MIB).unwrap());
+        let calls_of = |count| {
+            let before = sim.driver_calls();
+            (0..count).for_each(|_| request());
+            sim.driver_calls() - before
+        };
+        let [_, early, _, late] = [2, 1, 200, 1].map(calls_of);
+        assert_eq!((late, sim.used_bytes()), (early, 32 * MIB));
+    }
+}
+
+#[test]
+fn the_simulation_notices_memory_freed_under_an_undeclared_kernel() {
+    let sim = manual();
+    let (buffer, stream) = (sim.device().alloc(KIB).unwrap(), sim.device().create_stream().unwrap());
+    sim.launch(&stream, &buffer, 1).unwrap();
+    drop(buffer);
+    assert_eq!(sim.violations(), ["free: queued work still uses the memory"]);
+}
