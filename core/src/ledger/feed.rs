@@ -87,8 +87,10 @@ impl Feed {
         IS_BUILT_IN && (self.has_listeners() | gauge::has_factories())
     }
 
-#[inline]
-pub fn has_listeners(&self) -> bool { self.listeners.is_some() }
+    #[inline]
+    pub fn has_listeners(&self) -> bool {
+        self.listeners.is_some()
+    }
 
     pub fn add(&mut self, listener: Arc<dyn Listener>) {
         self.listeners = Some(self.listeners.iter().flat_map(|all| all.iter().cloned()).chain([listener]).collect());

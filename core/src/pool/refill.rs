@@ -143,9 +143,7 @@ impl<'a> Refill<'a> {
             })
         };
         self.release(&claimed);
-        self.pool.with(|layout, _| {
-            layout.thrift.set_reserve(had_reserve || result.is_ok())
-        });
+        self.pool.with(|layout, _| layout.thrift.set_reserve(had_reserve || result.is_ok()));
         result
     }
 
