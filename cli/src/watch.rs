@@ -60,7 +60,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         }
         let rows = survey.rows();
         highest.note(&rows);
-        let lines = || table::lines(&rows, Some(&|row| highest.of(row)));
+        let lines = || table::lines(&rows, Some(&highest.0));
         if args.json {
             writeln!(out, "{}", document(&rows, &highest)?)?;
         } else if io::stdout().is_terminal() {

@@ -1,5 +1,7 @@
 //! Readings for people: a heading for each card, and a line for each device that reaches it.
 
+use std::collections::HashMap;
+
 use highwater::{Reading, Unavailable};
 
 use super::Row;
@@ -8,8 +10,8 @@ use crate::text::{escaped, size};
 const BAR_CELLS: usize = 10;
 const UNKNOWN: &str = "unknown";
 
-/// With `highest`, which gives a device's highest use in bytes, the table has a column for that.
-pub fn lines(rows: &[Row], highest: Option<&dyn Fn(&Row) -> Option<u64>>) -> Vec<String> {
+/// With `highest`, the most bytes in use so far by device id, the table has a column for that.
+pub fn lines(rows: &[Row], highest: Option<&HashMap<String, u64>>) -> Vec<String> {
     let id_width = rows.iter().map(|row| row.id.len()).fold("DEVICE".len(), usize::max);
     let line = |id: &str, total: &str, available: &str, used: &str, most: &str, source: &str| {
         let most = if highest.is_some() { format!(" {most:>10}") } else { String::new() };
@@ -20,7 +22,7 @@ pub fn lines(rows: &[Row], highest: Option<&dyn Fn(&Row) -> Option<u64>>) -> Vec
         lines.push(heading(card));
         lines.extend(card.iter().map(|row| match &row.reading {
             Ok(reading) => {
-                let most = figure(highest.and_then(|highest| highest(row)), reading);
+                let most = figure(highest.and_then(|highest| highest.get(&row.id).copied()), reading);
                 let available = figure(reading.available_bytes, reading);
                 line(&row.id, &size(reading.total_bytes), &available, &bar(reading), &most, &source(reading))
             }
