@@ -61,7 +61,7 @@ impl Context {
         // SAFETY: the allocation is alive.
         let (block, to) = unsafe { (Block::of(dst.allocation.0), at(dst)) };
         if let Some(start) = block.mapped {
-            self.queue.wait(self.queue.end(stream))?;
+            self.queue.wait(self.queue.end_for_host(stream))?;
             // SAFETY: the span lies in the mapping, and no work uses it. The next submission shows
             // the device what the host wrote to coherent memory.
             unsafe { start.as_ptr().add(dst.offset as usize).copy_from_nonoverlapping(src.as_ptr(), src.len()) };
@@ -93,7 +93,7 @@ impl Context {
             self.queue.wait(end).map(|()| unsafe { start.copy_to_nonoverlapping(part.as_mut_ptr(), part.len()) })
         };
         if let Some(start) = block.readable() {
-            return collect((self.queue.end(stream), start.as_ptr().wrapping_add(src.offset as usize), dst));
+            return collect((self.queue.end_for_host(stream), start.as_ptr().wrapping_add(src.offset as usize), dst));
         }
         let lane = usize::from(self.queue.is_held_here());
         let mut ends = lock(&self.scratch.lanes[lane]);

@@ -96,8 +96,7 @@ unsafe impl DeviceApi for VulkanDevice {
 
     unsafe fn free(&self, allocation: RawAllocation, _bytes: u64) -> DriverResult<()> {
         // SAFETY: the caller's promise.
-        unsafe { Block::drop_handle(allocation.0) };
-        Ok(())
+        self.context()?.queue.dispose(unsafe { Block::from_handle(allocation.0) })
     }
 
     unsafe fn write(&self, stream: RawStream, dst: Span, src: &[u8]) -> DriverResult<()> {
@@ -138,7 +137,7 @@ unsafe impl DeviceApi for VulkanDevice {
     }
 
     unsafe fn record_event(&self, stream: RawStream) -> DriverResult<RawEvent> {
-        Ok(RawEvent(self.context.get().map_or(0, |context| context.queue.end(stream))))
+        self.context.get().map_or(Ok(0), |context| context.queue.mark(stream)).map(RawEvent)
     }
 
     unsafe fn is_event_done(&self, event: RawEvent) -> DriverResult<bool> {
@@ -165,7 +164,7 @@ unsafe impl DeviceApi for VulkanDevice {
 
     unsafe fn forget_adopted(&self, allocation: RawAllocation) {
         // SAFETY: the caller's promise.
-        unsafe { Block::drop_handle(allocation.0) };
+        drop(unsafe { Block::from_handle(allocation.0) });
     }
 
     fn pinned(&self) -> Option<&dyn PinnedApi> {
@@ -191,7 +190,7 @@ unsafe impl PinnedApi for VulkanDevice {
 
     unsafe fn free_pinned(&self, allocation: RawPinned, _bytes: u64) -> DriverResult<()> {
         // SAFETY: the caller's promise.
-        unsafe { Block::drop_handle(allocation.0) };
+        drop(unsafe { Block::from_handle(allocation.0) });
         Ok(())
     }
 

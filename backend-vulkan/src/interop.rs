@@ -149,7 +149,8 @@ pub fn buffer_range(buffer: &Buffer) -> Result<BufferRange> {
 /// the stream's earlier work, and later work and the host see what it wrote.
 ///
 /// `work` may submit nothing, fail or panic. It may allocate, copy, wait and drop buffers. Other
-/// threads that need the queue wait until it returns, so it must not wait for them.
+/// threads that need the queue wait until it returns, so it must not wait for them. An event that
+/// another thread records meanwhile does not cover what `work` submits.
 ///
 /// # Errors
 ///
@@ -165,7 +166,8 @@ pub fn submit<T>(stream: &Stream, work: impl FnOnce(&Submission) -> T) -> Result
 
     let device = stream.device();
     let queue = &context(device)?.queue;
-    let (wait_value, signal_value) = queue.hold(backend::raw_stream(stream)).ok_or_else(|| {
+    let turn = queue.hold(backend::raw_stream(stream)).map_err(|error| backend::driver_error(device, error))?;
+    let (wait_value, signal_value) = turn.ok_or_else(|| {
         Error::InvalidArgument(format!("this thread holds the queue of {device} already: finish that submit first"))
     })?;
     let unwinding = Unwinding(queue);

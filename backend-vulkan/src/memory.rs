@@ -121,7 +121,7 @@ impl Block {
 
     /// # Safety
     ///
-    /// `handle` came from [`Self::into_handle`], and is not dropped while the result is in use.
+    /// `handle` came from [`Self::into_handle`], and is not spent while the result is in use.
     pub unsafe fn of<'a>(handle: u64) -> &'a Self {
         // SAFETY: the caller's promise.
         unsafe { &*std::ptr::with_exposed_provenance(handle as usize) }
@@ -129,10 +129,11 @@ impl Block {
 
     /// # Safety
     ///
-    /// `handle` came from [`Self::into_handle`], and neither the host nor the device uses it again.
-    pub unsafe fn drop_handle(handle: u64) {
+    /// `handle` came from [`Self::into_handle`], and is not used again. No work uses the block when
+    /// it is dropped.
+    pub unsafe fn from_handle(handle: u64) -> Self {
         // SAFETY: the caller's promise.
-        drop(unsafe { Box::<Self>::from_raw(std::ptr::with_exposed_provenance_mut(handle as usize)) });
+        *unsafe { Box::from_raw(std::ptr::with_exposed_provenance_mut(handle as usize)) }
     }
 }
 

@@ -4,9 +4,14 @@
 //! its work ends, and an event is a copy of that value. One queue signals in order and every
 //! submission carries barriers, so making a stream wait for an event only moves its end.
 //!
-//! While a user holds the queue we cannot see what they submit. Their stream then ends at the *next*
-//! value, which our next submission signals: at the latest, the barrier that ends their turn.
+//! During a user's turn on the queue we cannot see what they submit. Their stream then ends at the
+//! *next* value, which our next submission signals: at the latest, the barrier that ends the turn.
 //! Nothing ever waits for a signal of theirs, so one that never comes hangs nothing.
+//!
+//! Another thread's event is the exception, and leaves the turn's work out. A pool waits for events
+//! under a lock that the holder needs to allocate, so that wait must not depend on the turn's end.
+//! The pool may thus think memory idle that the turn's work still uses. Later submissions follow that
+//! work anyway, and the host's accesses and frees wait for `hidden_until`.
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
@@ -19,6 +24,7 @@ use highwater_core::backend::{DriverResult, RawStream};
 use crate::commands::{Command, Commands};
 use crate::context::Logical;
 use crate::lock;
+use crate::memory::Block;
 use crate::timeline::Timeline;
 
 pub struct Queue {
@@ -37,17 +43,33 @@ struct State {
     commands: Commands,
     /// The value that the last submission signals.
     submitted: u64,
-    /// At most one above `submitted`. A stream with no work yet is absent.
+    /// One above `submitted` if a closing barrier failed. A stream with no work yet is absent.
     ends: HashMap<RawStream, u64>,
     holder: Option<(ThreadId, RawStream)>,
     /// The last value of the user timeline that was given out, and the last that we signalled.
     user_given: u64,
     user_submitted: u64,
+    /// The value at which the work that events have left out has finished.
+    hidden_until: u64,
+    /// Blocks that other threads freed during this turn, and that its work may use.
+    parked: Vec<Block>,
 }
 
 impl State {
     fn is_held_elsewhere(&self) -> bool {
         self.holder.is_some_and(|(holder, _)| holder != thread::current().id())
+    }
+
+    fn is_held_for(&self, stream: RawStream) -> bool {
+        self.holder.is_some_and(|(_, held)| held == stream)
+    }
+
+    fn known_end(&self, stream: RawStream) -> u64 {
+        self.ends.get(&stream).copied().unwrap_or(0)
+    }
+
+    fn end_of_all(&self) -> u64 {
+        self.ends.values().copied().fold(self.submitted + u64::from(self.holder.is_some()), u64::max)
     }
 
     fn extend(&mut self, stream: RawStream, value: u64) {
@@ -59,8 +81,16 @@ impl State {
 impl Queue {
     pub fn new(device: &Arc<Logical>, raw: vk::Queue, family: u32) -> DriverResult<Self> {
         let commands = Commands::new(device, family)?;
-        let state =
-            State { commands, submitted: 0, ends: HashMap::new(), holder: None, user_given: 0, user_submitted: 0 };
+        let state = State {
+            commands,
+            submitted: 0,
+            ends: HashMap::new(),
+            holder: None,
+            user_given: 0,
+            user_submitted: 0,
+            hidden_until: 0,
+            parked: Vec::new(),
+        };
         Ok(Self {
             raw,
             family,
@@ -75,10 +105,42 @@ impl Queue {
     /// The value at which the work queued on `stream` so far has finished.
     pub fn end(&self, stream: RawStream) -> u64 {
         let state = lock(&self.state);
-        match state.holder {
-            Some((_, held)) if held == stream => state.submitted + 1,
-            _ => state.ends.get(&stream).copied().unwrap_or(0),
+        if state.is_held_for(stream) { state.submitted + 1 } else { state.known_end(stream) }
+    }
+
+    /// The value after which the host may touch mapped memory in `stream`'s order.
+    pub fn end_for_host(&self, stream: RawStream) -> u64 {
+        let end = self.end(stream);
+        end.max(lock(&self.state).hidden_until)
+    }
+
+    /// The value for an event on `stream`. Never waits.
+    pub fn mark(&self, stream: RawStream) -> DriverResult<u64> {
+        let mut state = lock(&self.state);
+        let next = state.submitted + 1;
+        if state.is_held_for(stream) && state.is_held_elsewhere() {
+            state.hidden_until = next;
+        } else if state.is_held_for(stream) {
+            self.flush(&mut state, next)?;
+            state.extend(stream, next);
         }
+        Ok(state.known_end(stream))
+    }
+
+    /// Frees a block that core knows no work to use.
+    pub fn dispose(&self, block: Block) -> DriverResult<()> {
+        let mut state = lock(&self.state);
+        let until = state.hidden_until;
+        if until > state.submitted && state.is_held_elsewhere() {
+            state.parked.push(block);
+            return Ok(());
+        }
+        drop(state);
+        let waited = self.wait(until);
+        if waited.is_err() {
+            std::mem::forget(block);
+        }
+        waited
     }
 
     pub fn extend(&self, stream: RawStream, value: u64) {
@@ -131,9 +193,7 @@ impl Queue {
     }
 
     pub fn wait_for_all(&self) -> DriverResult<()> {
-        let state = lock(&self.state);
-        let end = state.ends.values().fold(state.submitted + u64::from(state.holder.is_some()), |a, b| a.max(*b));
-        drop(state);
+        let end = lock(&self.state).end_of_all();
         self.wait(end)
     }
 
@@ -144,15 +204,17 @@ impl Queue {
 
     /// Keeps other threads off the queue until [`Self::release`], and gives the values for the user
     /// to wait for and to signal. `None` if this thread holds it already.
-    pub fn hold(&self, stream: RawStream) -> Option<(u64, u64)> {
+    pub fn hold(&self, stream: RawStream) -> DriverResult<Option<(u64, u64)>> {
         let mut state = self.when_free(lock(&self.state));
         if state.holder.is_some() {
-            return None;
+            return Ok(None);
         }
+        let owed = state.end_of_all();
+        self.flush(&mut state, owed)?;
         state.holder = Some((thread::current().id(), stream));
         // The value after theirs is ours, so that theirs is passed even if they never signal it.
         state.user_given += 2;
-        Some((state.submitted, state.user_given - 1))
+        Ok(Some((state.submitted, state.user_given - 1)))
     }
 
     /// Ends the holder's turn with a barrier. If that fails, the next wait for the stream tries again.
@@ -162,9 +224,13 @@ impl Queue {
         self.released.notify_all();
         let values = [state.submitted + 1, state.user_given];
         state.extend(stream, values[0]);
-        self.send(state.commands.barrier, &[self.timeline.raw, self.user_timeline.raw], &values)?;
-        [state.submitted, state.user_submitted] = values;
-        Ok(())
+        let sent = self.send(state.commands.barrier, &[self.timeline.raw, self.user_timeline.raw], &values);
+        if sent.is_ok() {
+            [state.submitted, state.user_submitted] = values;
+        }
+        let parked = std::mem::take(&mut state.parked);
+        drop(state);
+        parked.into_iter().map(|block| self.dispose(block)).fold(sent, Result::and)
     }
 
     fn when_free<'a>(&self, state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {

@@ -3,7 +3,7 @@
 mod double;
 
 use ash::vk;
-use highwater_core::{Device, Error, UnavailableKind, backend};
+use highwater_core::{Device, Error, Pool, UnavailableKind, backend};
 
 use self::double::{VRAM_BYTES, driver};
 use crate::{devices_of, interop};
@@ -57,6 +57,13 @@ fn the_driver_never_holds_more_than_its_4096_allocations() {
     let buffers: Vec<_> = (0..4097).map_while(|_| card.alloc(1).ok()).collect();
     assert_eq!((buffers.len(), driver(|driver| driver.memory_types.len())), (4095, 4096));
     assert!(matches!(card.alloc(1), Err(Error::TooManyAllocations { .. })));
+}
+
+#[test]
+fn ten_thousand_pooled_buffers_fit_under_that_cap() {
+    let pool = Pool::builder(&card()).build().unwrap();
+    let _buffers: Vec<_> = (0..10_000).map(|_| pool.alloc(1024).unwrap()).collect();
+    assert!(calls("vkAllocateMemory") < 100);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Copies and fills, at the sizes where this backend changes its way.
 
-use highwater_core::Device;
+use highwater_core::{Device, Pool};
 
 const MIB: usize = 1 << 20;
 
@@ -43,6 +43,18 @@ pub fn queued_work_outnumbers_the_command_buffers(device: Device) {
     let mut buffer = device.alloc(1000).unwrap();
     (0..).zip(&expected).for_each(|(offset, byte)| buffer.fill(offset, 1, *byte).unwrap());
     assert_eq!(buffer.to_vec().unwrap(), expected);
+}
+
+pub fn pinned_buffers_make_a_round_trip_at_offsets(device: Device) {
+    let (pool, bytes) = (Pool::builder(&device).build().unwrap(), pattern(1001, 0));
+    let [_first, mut up, down] = [1001; 3].map(|len| pool.alloc_pinned(len).unwrap());
+    let [_first, mut buffer] = [1004; 2].map(|len| pool.alloc(len).unwrap());
+    up.copy_from_slice(&bytes);
+    let upload = pool.stream().upload(up, &mut buffer, 3).unwrap();
+    let download = pool.stream().download(&buffer, 3, down).unwrap();
+    assert_eq!(*download.wait().unwrap(), *bytes);
+    assert!(upload.is_done().unwrap());
+    assert_eq!(buffer.to_vec().unwrap()[3..], bytes);
 }
 
 pub fn threads_share_the_staging_memory(device: Device) {

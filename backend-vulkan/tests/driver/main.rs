@@ -51,9 +51,11 @@ fn trials(arguments: &Arguments) -> Vec<Trial> {
     let direct_and_staged = named![
         copies::{slices_cross_chunk_edges_at_odd_offsets, fills_reach_every_offset_and_length},
         copies::{queued_work_outnumbers_the_command_buffers, threads_share_the_staging_memory},
+        copies::{pinned_buffers_make_a_round_trip_at_offsets},
         submit::{users_work_runs_between_ours, waits_cover_users_work, a_turn_with_no_submission_hangs_nothing},
         submit::{a_panic_gives_the_queue_back, the_holder_may_allocate_copy_and_drop},
         submit::{other_threads_wait_their_turn_but_record_events_at_once},
+        submit::{another_thread_may_trim_what_the_holder_dropped, another_stream_may_reuse_what_the_holder_dropped},
     ];
     let once = named![
         submit::{a_turn_inside_a_turn_is_refused},

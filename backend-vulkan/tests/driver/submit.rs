@@ -3,8 +3,8 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::mpsc;
 
-use highwater_backend_vulkan::interop::submit;
-use highwater_core::{Device, Error};
+use highwater_backend_vulkan::interop::{buffer_range, submit};
+use highwater_core::{Device, Error, Pool};
 
 use crate::copies::pattern;
 use crate::user::User;
@@ -98,6 +98,44 @@ pub fn other_threads_wait_their_turn_but_record_events_at_once(device: Device) {
         submit(&stream, work).unwrap();
     });
     assert_eq!(theirs.to_vec().unwrap(), [2; 4]);
+}
+
+/// A pool waits under a lock that the holder may need, so that wait must not be for the turn's end.
+pub fn another_thread_may_trim_what_the_holder_dropped(device: Device) {
+    let pool = Pool::builder(&device).build().unwrap();
+    // The pool is left with this stream's last handle, and waits for it when it lets go.
+    let on_other_stream = pool.on(&device.create_stream().unwrap()).unwrap().alloc(4).unwrap();
+    let (buffer, user) = (pool.alloc(4).unwrap(), User::new(&device));
+    drop(on_other_stream);
+    let work = |turn: &_| {
+        user.fill_behind_gate(turn, &buffer, 1);
+        drop(buffer);
+        // The validation layer objects if this frees the block under the fill.
+        std::thread::scope(|scope| scope.spawn(|| pool.trim()).join()).unwrap().unwrap();
+        user.open_gate();
+    };
+    submit(pool.stream(), work).unwrap();
+    assert_eq!(device.stats().reserved_bytes, 0);
+}
+
+pub fn another_stream_may_reuse_what_the_holder_dropped(device: Device) {
+    let pool = Pool::builder(&device).build().unwrap();
+    let other = pool.on(&device.create_stream().unwrap()).unwrap();
+    let (buffer, user) = (pool.alloc(4).unwrap(), User::new(&device));
+    let (range, ballast) = (buffer_range(&buffer).unwrap(), &mut device.alloc(256 << 20).unwrap());
+    // Slow enough that a write which does not wait lands before the user's fill. It is on a third
+    // stream, so that the pool finds the buffer's own idle.
+    device.create_stream().unwrap().fill(ballast, 0, 256 << 20, 0).unwrap();
+    let work = |turn: &_| {
+        user.fill(turn, &buffer, 1);
+        drop(buffer);
+        std::thread::scope(|scope| scope.spawn(|| other.alloc(4)).join()).unwrap().unwrap()
+    };
+    let mut reused = submit(pool.stream(), work).unwrap();
+    assert_eq!(buffer_range(&reused).unwrap(), range);
+    reused.write(0, &[2; 4]).unwrap();
+    device.sync().unwrap();
+    assert_eq!(reused.to_vec().unwrap(), [2; 4]);
 }
 
 pub fn a_turn_inside_a_turn_is_refused(device: Device) {

@@ -55,6 +55,7 @@ impl User {
         self.send(turn, self.record_fill(buffer, byte), 1);
     }
 
+    /// No other thread may be waiting behind the gate: older validation layers lose track of the signal.
     pub fn open_gate(&self) {
         unsafe { self.api.signal_semaphore(&vk::SemaphoreSignalInfo::default().semaphore(self.gate).value(1)) }
             .unwrap();
