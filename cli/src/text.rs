@@ -3,7 +3,6 @@
 use bytesize::ByteSize;
 
 /// Parses `8GiB`, `500 MB` or plain bytes. A `value_parser` for clap.
-#[allow(dead_code)]
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let size = text.trim().parse::<ByteSize>();
     size.map(|size| size.as_u64()).map_err(|_| "write a size as 8GiB, 500 MB or plain bytes".to_owned())
