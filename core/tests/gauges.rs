@@ -66,6 +66,25 @@ fn values_from_many_threads_arrive_in_order_and_complete() {
 }
 
 #[test]
+fn a_slow_backend_holds_busy_threads_back() {
+    let pool = pool();
+    let (dev, heard, backlog) = (pool.device().clone(), Arc::new(AtomicU64::new(0)), Arc::new(AtomicU64::new(0)));
+    let (count, worst) = (Arc::clone(&heard), Arc::clone(&backlog));
+    serve(dev.allocated_gauge(), move |_| {
+        let (count, stats) = (count.fetch_add(1, Ordering::Relaxed), dev.stats());
+        worst.fetch_max(stats.allocations + stats.frees - count, Ordering::Relaxed);
+        if count == 0 {
+            thread::sleep(Duration::from_millis(200));
+        }
+    });
+    thread::scope(|scope| {
+        (0..2).for_each(|_| _ = scope.spawn(|| (0..20_000).for_each(|_| drop(pool.alloc(256).unwrap()))))
+    });
+    assert_eq!(heard.load(Ordering::Relaxed), 80_000);
+    assert!(backlog.load(Ordering::Relaxed) < 10_000);
+}
+
+#[test]
 fn a_spike_of_one_allocation_is_the_windows_exact_maximum() {
     let pool = pool();
     let distribution = Distribution::new(Duration::from_secs(3600), 1);

@@ -73,7 +73,7 @@ pub fn attachment<T: Any + Send + Sync>(buffer: &Buffer, make: impl FnOnce() -> 
 /// # Safety
 ///
 /// `raw` must be a stream of `device`, and stay valid while the result, its clones, its events, a
-/// buffer that used it or a pool that allocated on it is alive.
+/// buffer that used it or a pool that was given it is alive.
 pub unsafe fn adopt_stream(device: &Device, raw: RawStream) -> Stream {
     Stream::adopt(device, raw)
 }

@@ -176,9 +176,7 @@ impl Lanes {
             // A transfer may still use them.
             let bytes: u64 = self.lanes.iter().map(|lane| 2 * lane.chunk_bytes).sum();
             device.staging().made.fetch_sub(self.lanes.len(), Ordering::Relaxed);
-            let ledger = &mut device.books().ledger;
-            ledger.pinned.reserved_bytes -= bytes;
-            ledger.counts.leaked_bytes += bytes;
+            device.books().ledger.leak_pinned(bytes);
         }
         std::mem::replace(&mut *lock(&outcome), Ok(())).and(waited)
     }

@@ -10,7 +10,7 @@ use crate::{Error, Event, HostBuffer, Result, Stream};
 
 /// A copy under way, which owns its host buffer until [`wait`](Self::wait) gives it back.
 ///
-/// Dropping it waits too. Leaking it leaks the host buffer, and does no other harm. The device
+/// Dropping it waits too. Leaking it is safe, and leaks the host buffer and that buffer's pool. The device
 /// buffer may be used or dropped meanwhile, as after any queued copy.
 ///
 /// ```
@@ -105,7 +105,7 @@ impl Stream {
         match end {
             Ok(end) => Ok(Transfer { host: Some(host), end }),
             Err(error) => {
-                std::mem::forget(host);
+                host.abandon();
                 Err(Box::new(TransferError { error, host: None }))
             }
         }
@@ -134,7 +134,10 @@ impl Transfer {
     }
 
     fn finish(&mut self) -> Result<()> {
-        self.end.take().map_or(Ok(()), |end| end.sync()).inspect_err(|_| std::mem::forget(self.host.take()))
+        self.end
+            .take()
+            .map_or(Ok(()), |end| end.sync())
+            .inspect_err(|_| self.host.take().into_iter().for_each(HostBuffer::abandon))
     }
 }
 

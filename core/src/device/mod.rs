@@ -29,6 +29,9 @@ const LARGEST_BUFFER: u64 = 1 << 60;
 
 /// A handle to one device. Clones are cheap, and share one ledger.
 ///
+/// In a forked child, everything may be dropped, and calls that can fail give [`Error::Forked`]. Ask
+/// for no statistics there: they wait for a lock that a thread of the parent may have held.
+///
 /// ```
 /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
 /// let mut buffer = dev.alloc(1024)?;

@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, MutexGuard};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use super::{Books, Extent, Holder, Ledger};
 use crate::Device;
@@ -63,6 +63,8 @@ pub(crate) struct Feed {
     /// The thread that is delivering.
     courier: Option<u64>,
     batches_delivered: u64,
+    /// Threads that wait for the backlog to shrink.
+    napping: u32,
     gauges: Option<[Gauge; 2]>,
 }
 
@@ -71,6 +73,13 @@ const IS_BUILT_IN: bool = !cfg!(highwater_without_feed);
 
 /// A gauge backend that allocates for each value would otherwise hear itself for ever.
 const MAX_DEPTH: u8 = 1;
+
+/// Past this many queued messages a thread waits, and then takes over the delivery. Otherwise busy
+/// threads would grow the queue without bound, and keep the one that delivers from its own work.
+const BACKLOG: usize = 4096;
+const NAP: Duration = Duration::from_micros(100);
+/// The wait is bounded, since a backend may be waiting for this very thread.
+const MAX_NAPS: u32 = 1000;
 
 thread_local! {
     /// 0 in users' own code, 1 in a backend that hears of their change, 2 in one that hears of a backend's.
@@ -164,10 +173,19 @@ impl Device {
 
     #[cold]
     fn deliver<'a>(&'a self, mut books: MutexGuard<'a, Books>) {
-        if books.ledger.feed.courier.is_some() {
-            return;
+        let (me, mut naps) = (THREAD.with(|id| *id), 0);
+        while let Some(courier) = books.ledger.feed.courier {
+            if courier == me || books.ledger.feed.queue.len() < BACKLOG || naps == MAX_NAPS {
+                return;
+            }
+            books.ledger.feed.napping += 1;
+            drop(books);
+            std::thread::sleep(NAP);
+            books = self.books();
+            books.ledger.feed.napping -= 1;
+            naps += 1;
         }
-        books.ledger.feed.courier = Some(THREAD.with(|id| *id));
+        books.ledger.feed.courier = Some(me);
         let outer_depth = DEPTH.get();
         let mut gauges = books.ledger.feed.gauges;
         let mut batch = std::mem::take(&mut books.ledger.feed.spare);
@@ -194,6 +212,10 @@ impl Device {
             }
             books = self.books();
             books.ledger.feed.batches_delivered += 1;
+            if books.ledger.feed.napping > 0 {
+                // One of them takes over as it wakes.
+                break;
+            }
         }
         let feed = &mut books.ledger.feed;
         (feed.spare, feed.gauges, feed.courier) = (batch, gauges, None);

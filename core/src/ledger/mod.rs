@@ -200,6 +200,11 @@ impl Ledger {
         extent.bytes
     }
 
+    pub fn leak_pinned(&mut self, bytes: u64) {
+        self.pinned.reserved_bytes -= bytes;
+        self.counts.leaked_bytes += bytes;
+    }
+
     pub fn add_external(&mut self, kind: MemoryKind, bytes: u64) {
         self.external_bytes[kind as usize] += u128::from(bytes);
     }

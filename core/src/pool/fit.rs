@@ -24,7 +24,8 @@ impl Pool {
     ///
     /// It counts rounding, the device's caps, the limit, idle memory and what is stranded, by
     /// placing the buffers in a copy of the pool, and so takes time in proportion to the live ones.
-    /// Nothing is allocated. Where the device's reading is an estimate, so is the answer.
+    /// Nothing is allocated. Where the device's reading is an estimate, so is the answer. It takes
+    /// other streams to be idle: with blocks, a busy one can change the placement, and so a close call.
     pub fn will_fit(&self, sizes: &[u64]) -> Fit {
         let (device, pool) = (self.device(), self.shared());
         if let Some(no) = device.above_size_cap(sizes) {
@@ -76,7 +77,11 @@ impl Pool {
 
 /// Allocates `sizes` in `copy` on `stage`, raising the ceiling whenever it is in the way.
 fn rehearse(stage: &Device, mut copy: Layout, tools: Tools, lane: u32, sizes: &[u64]) -> Option<Outcome> {
-    copy.lanes.values_mut().for_each(|lane| lane.stream = stage.default_stream());
+    for lane in copy.lanes.values_mut() {
+        lane.stream = stage.default_stream();
+        // The copy's ranges stay live when the real buffers go, so its lanes must not retire with them.
+        lane.awaiting_count += 1;
+    }
     // The real pool would wait for these before it gave up.
     let ranges = copy.segments.iter().flat_map(|(_, segment)| copy.placement.rightwards(segment.first));
     let awaited: Vec<_> = ranges.filter(|&id| copy.placement[id].state == State::Awaiting).collect();

@@ -96,13 +96,19 @@ impl Refill<'_> {
     /// Brings `lane` what other streams have already finished with: one range if it holds `bytes`,
     /// and otherwise everything.
     pub fn borrow(&mut self, lane: u32, bytes: u64) -> Result<()> {
-        let donors = self.pool.with(|layout, _| layout.donors(lane));
+        let donors = self.pool.with(|layout, _| {
+            let mut donors = layout.donors(lane);
+            let has_room = layout.room_bytes() >= bytes + layout.shape.unit_bytes;
+            if has_room && !donors.is_empty() && !layout.thrift.try_loan() {
+                donors.retain(|&donor| layout.lanes[donor].is_abandoned());
+            }
+            donors
+        });
         for &donor in &donors {
             self.poll(donor)?;
-            let is_served = self.pool.with(|layout, _| {
-                let is_abandoned = layout.lanes[donor].home.strong_count() == 0;
-                !is_abandoned && layout.hand_over_one(donor, lane, bytes)
-            });
+            let is_served = self
+                .pool
+                .with(|layout, _| !layout.lanes[donor].is_abandoned() && layout.hand_over_one(donor, lane, bytes));
             if is_served {
                 return Ok(());
             }
@@ -129,9 +135,10 @@ impl Refill<'_> {
     pub fn retire_lanes(&mut self) {
         let retired = self.pool.with(|layout, _| {
             let is_unused = |lane| shelves(lane).iter().all(|&shelf| layout.placement.is_shelf_empty(shelf));
-            let unused = layout.lanes.iter().filter(|(lane, state)| {
-                state.home.strong_count() == 0 && state.awaiting_count == 0 && is_unused(*lane)
-            });
+            let unused = layout
+                .lanes
+                .iter()
+                .filter(|(lane, state)| state.is_abandoned() && state.awaiting_count == 0 && is_unused(*lane));
             let unused: Vec<_> = unused.map(|(lane, _)| lane).collect();
             unused.into_iter().map(|lane| (lane, layout.lanes.remove(lane))).collect::<Vec<_>>()
         });

@@ -32,6 +32,12 @@ pub struct Lane {
     pub awaiting_count: usize,
 }
 
+impl Lane {
+    pub fn is_abandoned(&self) -> bool {
+        self.home.strong_count() == 0
+    }
+}
+
 /// A lane's shelves: one for small blocks, so that small buffers pin no large one, and one for the rest.
 #[inline]
 pub fn shelves(lane: u32) -> [u32; 2] {

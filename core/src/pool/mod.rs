@@ -116,6 +116,7 @@ impl Pool {
     ///
     /// Memory that was freed on a stream is reused on it at once, and on another only when the
     /// first has finished with it. The pool keeps the stream alive while it has idle memory there.
+    /// Keep the handle: a stream with no handle and no buffer loses its memory to the next that asks.
     ///
     /// # Errors
     ///
@@ -148,6 +149,8 @@ impl Pool {
     pub fn reserve(&self, bytes: u64) -> Result<()> {
         let device = self.device();
         device.api()?;
+        // A device whose cap is below its alignment can hold nothing.
+        device.rounded(bytes.min(1))?;
         let size = bytes.min(1 << 62).next_multiple_of(device.properties().alignment_bytes);
         let holder = self.holder(bytes.min(size));
         self.shared()

@@ -165,6 +165,16 @@ impl HostBuffer {
         self.place.map(|place| place.span)
     }
 
+    /// Gives the bytes up for good, since the device may still be using them.
+    pub(crate) fn abandon(mut self) {
+        if let Some(Place { id, .. }) = self.place.take().filter(|_| self.device().is_ours()) {
+            let bytes = lock(&self.pool.pinned).placement[id].bytes;
+            let ledger = &mut self.device().books().ledger;
+            ledger.pinned.allocated_bytes -= bytes;
+            ledger.leak_pinned(bytes);
+        }
+    }
+
     fn bytes(&self) -> NonNull<[u8]> {
         NonNull::slice_from_raw_parts(self.start.0, if self.device().is_ours() { self.len } else { 0 })
     }

@@ -13,7 +13,7 @@ use super::shared::Shared;
 use super::thrift::Thrift;
 use crate::backend::RawPage;
 use crate::device::Refusal;
-use crate::{Error, Result};
+use crate::{Error, MemoryKind, Result};
 
 /// Why no room was found.
 pub(super) enum Miss {
@@ -62,7 +62,7 @@ impl Layout {
     fn claim_own(&mut self, lane: u32, bytes: u64, last_resort: bool) -> Option<NodeId> {
         let fitting = self.placement.find_surely(self.shelf_for(lane, bytes), bytes);
         let found = if last_resort || self.thrift.has_reserve {
-            fitting.or_else(|| self.placement.find_surely(shelves(lane)[1], bytes))
+            fitting.or_else(|| shelves(lane).into_iter().find_map(|shelf| self.placement.find_surely(shelf, bytes)))
         } else {
             fitting.filter(|&id| !self.thrift.would_pin_too_much(&self.placement[id], bytes))
         };
@@ -83,7 +83,10 @@ impl<'a> Refill<'a> {
         });
         let found = self.search(lane, bytes);
         if std::mem::take(&mut self.was_short) {
-            self.pool.with(|_, ledger| ledger.counts.retries += 1);
+            self.pool.with(|layout, ledger| {
+                ledger.counts.retries += 1;
+                layout.thrift.note_shortage();
+            });
         }
         self.retire_lanes();
         found
@@ -117,9 +120,28 @@ impl<'a> Refill<'a> {
 
     /// Makes room with the driver's help, giving up idle memory if need be.
     fn extend(&mut self, lane: u32, bytes: u64) -> Result<NodeId, Miss> {
-        match self.backing() {
+        let (backing, has_reserve) = self.pool.with(|layout, _| (layout.shape.backing, layout.thrift.has_reserve));
+        // Finding out by trying would fill the device with pages, or give up the reserve.
+        if backing == Backing::Pages || has_reserve {
+            self.check_possible(bytes)?;
+        }
+        match backing {
             Backing::Blocks => self.add_block(lane, bytes),
             Backing::Pages => self.map_pages(lane, bytes),
+        }
+    }
+
+    /// Fails if `bytes` are more than all idle memory and all that a card says it has left.
+    fn check_possible(&self, bytes: u64) -> Result<(), Miss> {
+        let device = &self.pool.device;
+        let reading = if device.properties().kind == MemoryKind::Device { device.api()?.memory().ok() } else { None };
+        let available = reading.filter(|reading| !reading.is_estimate).and_then(|reading| reading.available_bytes);
+        let idle = self.pool.with(|layout, _| layout.reserved_bytes - layout.allocated_bytes);
+        match bytes.saturating_sub(idle) {
+            growth_bytes if available.is_some_and(|available| growth_bytes > available) => {
+                Err(Miss::Short { growth_bytes })
+            }
+            _ => Ok(()),
         }
     }
 
@@ -134,16 +156,28 @@ impl<'a> Refill<'a> {
         });
         let mut claimed = Vec::new();
         let cap = self.pool.device.size_cap();
-        let result = if bytes > cap && allocated + bytes > ceiling {
+        let mut result = if bytes > cap && allocated + bytes > ceiling {
             Err(Miss::Short { growth_bytes: allocated + bytes - reserved })
         } else {
             (0..bytes.div_ceil(cap)).try_for_each(|piece| {
-                let found = self.find_room(lane, cap.min(bytes - piece * cap));
-                found.map(|id| claimed.push(id))
+                let (rest, size) = (bytes - piece * cap, cap.min(bytes - piece * cap));
+                self.find_room(lane, size).map(|id| claimed.push(id)).map_err(|miss| match miss {
+                    Miss::Short { growth_bytes } => Miss::Short { growth_bytes: growth_bytes + rest - size },
+                    other => other,
+                })
             })
         };
         self.release(&claimed);
-        self.pool.with(|layout, _| layout.thrift.set_reserve(had_reserve || result.is_ok()));
+        let grown = self.pool.with(|layout, _| {
+            layout.thrift.set_reserve(had_reserve || result.is_ok());
+            layout.reserved_bytes.saturating_sub(reserved)
+        });
+        if let (Err(miss), Backing::Blocks) = (&mut result, self.backing()) {
+            let released = self.release_blocks(grown)?;
+            if let Miss::Short { growth_bytes } = miss {
+                *growth_bytes += released;
+            }
+        }
         result
     }
 

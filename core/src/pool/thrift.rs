@@ -11,6 +11,9 @@ use super::placement::Node;
 /// How often, for each rise of the peak, a buffer is kept out of a large block while there is room.
 const REFUSALS: u32 = 256;
 
+/// How often, for each rise of the peak, memory changes stream while there is room to grow instead.
+const LOANS: u32 = 64;
+
 #[derive(Clone, Copy)]
 struct Policy {
     /// The margin above the peak.
@@ -46,6 +49,7 @@ pub struct Thrift {
     plateau_bytes: u64,
     tries_left: u32,
     refusals_left: u32,
+    loans_left: u32,
     widening_bytes: u64,
 }
 
@@ -59,6 +63,7 @@ impl Thrift {
             plateau_bytes: 0,
             tries_left: 0,
             refusals_left: 0,
+            loans_left: 0,
             widening_bytes: 0,
         }
     }
@@ -70,7 +75,8 @@ impl Thrift {
         }
         let peak = self.peak_bytes.max(allocated);
         if peak > self.plateau_bytes + self.plateau_bytes / 64 {
-            (self.plateau_bytes, self.tries_left, self.refusals_left) = (peak, self.policy.tries, REFUSALS);
+            (self.plateau_bytes, self.tries_left) = (peak, self.policy.tries);
+            (self.refusals_left, self.loans_left) = (REFUSALS, LOANS);
         }
         // One long-lived buffer keeps a whole block, and near the ceiling a few such blocks are fatal.
         let is_wary = self.refusals_left > 0 || reserved > shape.ceiling_bytes / 4 * 3;
@@ -101,6 +107,19 @@ impl Thrift {
         }
         let peak = self.peak_bytes.max(allocated);
         (peak + peak / 100 * self.policy.margin_percent).saturating_add(self.widening_bytes)
+    }
+
+    /// Whether to take memory from a stream that may want it back. Two streams that took turns with
+    /// one range would record events for ever.
+    pub fn try_loan(&mut self) -> bool {
+        let may = self.loans_left > 0;
+        self.loans_left -= u32::from(may);
+        may
+    }
+
+    /// Takes note that growing was no option, so that loans are the cheaper way.
+    pub fn note_shortage(&mut self) {
+        self.loans_left = LOANS;
     }
 
     /// Takes note that a buffer was kept out of a large block.

@@ -147,7 +147,7 @@ impl OutOfMemory {
                     Bytes(limit.saturating_sub(allocated_bytes))
                 )
             }
-            (Cause::Fragmentation, ..) => write!(f, "the pool's idle memory is in pieces too small for it"),
+            (Cause::Fragmentation, ..) => write!(f, "the pool's idle memory is stranded beside live buffers"),
             (Cause::OwnUse | Cause::OtherUsers, _, Some(available)) => {
                 write!(f, "only {} is available", Bytes(available))
             }
@@ -167,7 +167,7 @@ impl OutOfMemory {
             write!(f, "\n  idle    {}", Bytes(self.stats.idle_bytes))?;
             if let Some(pool) = self.pool {
                 let (largest, stranded) = (Bytes(pool.largest_free_bytes), Bytes(pool.stranded_bytes));
-                write!(f, ": largest free range {largest}, stranded beside live buffers {stranded}")?;
+                write!(f, ": largest free range {largest}, stranded {stranded}")?;
             }
         }
         match self.stats.external_by_kind.total() {
@@ -191,7 +191,7 @@ impl OutOfMemory {
             Cause::Limit if can_free => write!(f, "raise the limit, or free {missing}"),
             Cause::Limit => write!(f, "raise the limit by {missing}"),
             Cause::Fragmentation => {
-                write!(f, "make room for {missing} more, or allocate long-lived buffers as persistent")
+                write!(f, "make room for {missing} more, or keep long-lived buffers in the persistent part alone")
             }
             Cause::OtherUsers => write!(f, "other users hold the rest, and they or this process must free {missing}"),
             _ if !can_free => write!(f, "ask for at least {missing} less"),

@@ -131,3 +131,15 @@ fn a_refused_transfer_gives_the_host_buffer_back() {
     assert!(matches!(failed.error, Error::OutOfRange { .. }));
     assert_eq!(&failed.host.unwrap()[..], b"tide");
 }
+
+#[test]
+fn a_failed_wait_costs_the_host_buffer_and_no_more() {
+    let sim = staged();
+    let pool = pool_on(&sim, Backing::Blocks);
+    let mut buffer = pool.alloc(64).unwrap();
+    let transfer = pool.stream().upload(pool.alloc_pinned(64).unwrap(), &mut buffer, 0).unwrap();
+    sim.fail_calls(0, 1, DriverErrorKind::Other);
+    assert!(transfer.wait().is_err());
+    drop((buffer, pool));
+    assert_eq!((sim.used_bytes(), sim.device().stats().leaked_bytes), (0, 64));
+}

@@ -16,6 +16,7 @@ fn the_drivers_rounding_counts() {
     let sim = Sim::new(8 * MIB);
     assert_eq!(sim.device().will_fit(&[2 * MIB + 1, 0, 4 * MIB]), Fit::Yes);
     assert_eq!(no(sim.device().will_fit(&[2 * MIB + 1; 3])), (4 * MIB, Cause::OwnUse));
+    assert_eq!(no(pool_on(&Sim::new(10 * MIB), Backing::Blocks).will_fit(&[3 * MIB; 3])).1, Cause::OwnUse);
 }
 
 #[test]

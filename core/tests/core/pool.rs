@@ -123,3 +123,27 @@ fn pinned_buffers_are_cached_until_trim() {
     sim.fail_calls(0, 2, highwater_core::DriverErrorKind::OutOfMemory);
     assert!(report(pool.alloc_pinned(8)).to_string().contains("out of pinned host memory"));
 }
+
+#[test]
+fn a_request_that_the_card_cannot_meet_spares_the_reserve() {
+    for backing in BACKINGS {
+        let sim = Sim::new(80 * GIB);
+        let pool = pool_on(&sim, backing);
+        pool.reserve(20 * GIB).unwrap();
+        sim.set_others_bytes(30 * GIB);
+        let calls = sim.driver_calls();
+        assert_eq!(report(pool.alloc(60 * GIB)).shortfall_bytes, Some(10 * GIB));
+        assert_eq!((pool.stats().idle_bytes, sim.driver_calls()), (20 * GIB, calls));
+    }
+}
+
+#[test]
+fn a_reserve_that_fails_halfway_keeps_nothing() {
+    let sim = Sim::builder(8 * GIB).max_allocation_bytes(GIB).build();
+    sim.set_others_bytes(4 * GIB);
+    let pool = pool_on(&sim, Backing::Blocks);
+    assert_eq!((report(pool.reserve(6 * GIB)).shortfall_bytes, sim.used_bytes()), (Some(2 * GIB), 0));
+
+    let useless = Sim::builder(GIB).max_allocation_bytes(100).build();
+    assert!(matches!(pool_on(&useless, Backing::Blocks).reserve(256), Err(Error::TooLarge { .. })));
+}

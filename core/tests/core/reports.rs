@@ -26,7 +26,7 @@ fn stranded_bytes_are_fragmentation() {
             (report.cause, figures.largest_free_bytes, figures.stranded_bytes),
             (Cause::Fragmentation, MIB, 64 * MIB)
         );
-        assert!(report.to_string().contains("stranded beside live buffers 64.0 MiB"), "{report}");
+        assert!(report.to_string().contains("largest free range 1.0 MiB, stranded 64.0 MiB"), "{report}");
     }
 }
 

@@ -146,3 +146,62 @@ fn the_simulation_notices_memory_freed_under_an_undeclared_kernel() {
     drop(buffer);
     assert_eq!(sim.violations(), ["free: queued work still uses the memory"]);
 }
+
+#[test]
+fn streams_that_take_turns_end_up_with_memory_of_their_own() {
+    for backing in BACKINGS {
+        let sim = Sim::new(8 * GIB);
+        let pool = pool_on(&sim, backing);
+        let handles = [pool.on(&sim.device().create_stream().unwrap()).unwrap(), pool];
+        let turns = || (0..200).for_each(|turn| drop(handles[turn % 2].alloc(32 * MIB).unwrap()));
+        turns();
+        let calls = sim.driver_calls();
+        turns();
+        assert_eq!((sim.driver_calls(), sim.used_bytes()), (calls, 64 * MIB));
+    }
+}
+
+#[test]
+fn streams_that_take_turns_on_a_full_device_share_without_moving_pages() {
+    let sim = Sim::new(8 * GIB);
+    let pool = limited(&sim, Backing::Pages, 64 * MIB);
+    let handles = [pool.on(&sim.device().create_stream().unwrap()).unwrap(), pool.clone()];
+    (0..400).for_each(|turn| drop(handles[turn % 2].alloc(64 * MIB).unwrap()));
+    assert_eq!(pool.stats().pages_moved, 0);
+}
+
+#[test]
+fn every_call_may_race_with_streams_that_come_and_go() {
+    for backing in BACKINGS {
+        let sim = manual();
+        let (pool, shared) = (limited(&sim, backing, 96 * MIB), sim.device().create_stream().unwrap());
+        let work = |seed: u64| {
+            let (mut handle, mut live) = (pool.clone(), Vec::<(Buffer, u8)>::new());
+            for step in 0..3000u64 {
+                let random = (seed << 32 | step)
+                    .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+                    .rotate_left(29)
+                    .wrapping_mul(0xbf58_476d_1ce4_e5b9)
+                    >> 24;
+                let (bytes, byte) = (1 + (random >> 8) % (1 << (12 + step % 12)), random as u8);
+                match random % 19 {
+                    0 | 1 => handle = pool.on(&sim.device().create_stream().unwrap()).unwrap(),
+                    2 => handle = handle.persistent(),
+                    3 => pool.trim().unwrap(),
+                    4 | 5 => _ = handle.will_fit(&[bytes, 8 * bytes]),
+                    6 => _ = handle.reserve(bytes),
+                    7..=11 => live.extend(handle.alloc(bytes).map(|mut buffer| {
+                        [&shared, handle.stream()][step as usize % 2].fill(&mut buffer, 0, bytes, byte).unwrap();
+                        (buffer, byte)
+                    })),
+                    12..=15 => drop(live.pop()),
+                    _ => live.pop().into_iter().for_each(|(buffer, byte)| assert_eq!(first_byte(&buffer), byte)),
+                }
+            }
+        };
+        std::thread::scope(|scope| (0..4).for_each(|seed| _ = scope.spawn(move || work(seed))));
+        drop(pool);
+        assert!(sim.device().stats().peak_reserved_bytes <= 96 * MIB);
+        assert_eq!((sim.used_bytes(), sim.violations()), (0, vec![]));
+    }
+}

@@ -42,8 +42,13 @@ impl Layout {
 impl Refill<'_> {
     pub(in crate::pool) fn add_block(&mut self, lane: u32, bytes: u64) -> Result<NodeId, Miss> {
         let device = &self.pool.device;
+        // What the driver adds by rounding may as well be part of the block.
+        let granule = device.properties().granularity_bytes;
+        let as_taken = |bytes: u64| {
+            if bytes > granule / 2 { bytes.next_multiple_of(granule) } else { bytes }.min(device.size_cap())
+        };
         let (roomy, excess, is_refusal) = self.pool.with(|layout, _| {
-            let roomy = layout.roomy_block_bytes(bytes).min(device.size_cap());
+            let roomy = as_taken(layout.roomy_block_bytes(bytes));
             let wanted = layout.reserved_bytes + roomy;
             self.was_short |= wanted > layout.shape.ceiling_bytes;
             if bytes > layout.room_bytes() {
@@ -69,7 +74,8 @@ impl Refill<'_> {
             return Err(Miss::Short { growth_bytes: bytes });
         }
 
-        let mut size = if roomy <= room { roomy } else { bytes };
+        let snug = if as_taken(bytes) <= room { as_taken(bytes) } else { bytes };
+        let mut size = if roomy <= room { roomy } else { snug };
         let allocation = loop {
             let refusal = match device.driver_alloc(size) {
                 Ok(allocation) => break allocation,
@@ -77,8 +83,8 @@ impl Refill<'_> {
                 Err(refusal) => refusal,
             };
             self.was_short = true;
-            if self.release_blocks(size)? == 0 && std::mem::replace(&mut size, bytes) == bytes {
-                return Err(Miss::of(refusal, bytes));
+            if self.release_blocks(size)? == 0 && std::mem::replace(&mut size, snug) == snug {
+                return Err(Miss::of(refusal, snug));
             }
         };
         Ok(self.pool.with(|layout, ledger| {
