@@ -83,8 +83,8 @@ unsafe fn map_nothing(at: *mut c_void, len: usize, flags: c_int) -> *mut c_void 
     unsafe { libc::mmap(at, len, PROT_NONE, flags, -1, 0) }
 }
 
-// SAFETY: a mapped page is zeroed or keeps its old bytes, and only a call's first step can fail it.
-// No step leaves a gap in a range, into which another thread could map.
+// SAFETY: a mapped page is zeroed or keeps its old bytes, and a call fails only where access could not
+// be changed. No step that succeeds leaves a gap in a range, into which another thread could map.
 unsafe impl PageApi for Pages {
     fn granularity_bytes(&self) -> DriverResult<u64> {
         Ok(GRANULARITY_BYTES as u64)
@@ -134,9 +134,14 @@ unsafe impl PageApi for Pages {
             libc::madvise(to, len, libc::MADV_HUGEPAGE);
             if let Some(parked) = page.parked
                 && libc::mprotect(parked, len, PROT_READ | PROT_WRITE) == 0
-                && libc::mremap(parked, len, len, MREMAP_MAYMOVE | MREMAP_FIXED, to) != MAP_FAILED
             {
-                page.parked = None;
+                if libc::mremap(parked, len, len, MREMAP_MAYMOVE | MREMAP_FIXED, to) == MAP_FAILED {
+                    // The kernel unmaps the target first, and does not put it back if it then fails.
+                    map_nothing(to, len, libc::MAP_FIXED_NOREPLACE);
+                    check("mprotect", libc::mprotect(to, len, PROT_READ | PROT_WRITE))?;
+                } else {
+                    page.parked = None;
+                }
             }
             _ = page.release_parked(len);
         }
