@@ -28,6 +28,10 @@ impl Library {
     ///
     /// Each name is that of a library whose initialisers may run at any time.
     pub unsafe fn open(backend: &'static str, names: &[&'static str], cure: &str) -> Result<Self, Unavailable> {
+        // NVIDIA's 32-bit libraries have the same names, but narrower device pointers than our calls pass.
+        if !cfg!(target_pointer_width = "64") {
+            return Err(Unavailable::new(backend, UnavailableKind::MissingLibrary, "it needs a 64-bit program"));
+        }
         let resident = names.iter().filter(|name| is_resident(name));
         let mut first_failure = None;
         for &name in resident.chain(names) {
@@ -70,7 +74,12 @@ fn is_resident(name: &str) -> bool {
     unsafe { libloading::os::unix::Library::open(Some(name), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.is_ok()
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(windows)]
+fn is_resident(name: &str) -> bool {
+    libloading::os::windows::Library::open_already_loaded(name).is_ok()
+}
+
+#[cfg(not(any(target_os = "linux", windows)))]
 fn is_resident(_name: &str) -> bool {
     false
 }
