@@ -142,6 +142,7 @@ fn shared_calls(source: &Source) -> Result<Calls, Unavailable> {
         stream_destroy: bind!(source, cuStreamDestroy_v2(stream)),
         stream_synchronize: bind!(source, cuStreamSynchronize(stream)),
         stream_wait_event: bind!(source, cuStreamWaitEvent(stream, event, flags)),
+        exchange_capture_mode: source.library.call("cuThreadExchangeStreamCaptureMode").ok(),
         event_create: bind!(source, cuEventCreate(event, flags)),
         event_destroy: bind!(source, cuEventDestroy_v2(event)),
         event_record: bind!(source, cuEventRecord(event, stream)),

@@ -63,6 +63,8 @@ fn is_same_memory(nvml_total_bytes: u64, cuda_total_bytes: u64) -> bool {
 fn unknown_or_failed(call: &'static str, error: &NvmlError) -> DriverResult<Option<u64>> {
     match error {
         NvmlError::LibloadingError(_) | NvmlError::FailedToLoadSymbol(_) | NvmlError::NotSupported => Ok(None),
+        // NVML's own words for the same two lacks.
+        NvmlError::LibraryNotFound | NvmlError::FunctionNotFound => Ok(None),
         _ => Err(failure(call, &error.to_string())),
     }
 }

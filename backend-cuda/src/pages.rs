@@ -19,12 +19,16 @@ impl Cuda {
     }
 
     fn page_properties(&self) -> sys::CUmemAllocationProp {
-        sys::CUmemAllocationProp {
+        let mut properties = sys::CUmemAllocationProp {
             type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
             location: location(self.ordinal),
             // SAFETY: zero is valid for every field, and asks for nothing special.
             ..unsafe { mem::zeroed() }
-        }
+        };
+        // A network card can reach what `cuMemAlloc` gives, but a page only if this was asked for.
+        let rdma = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+        properties.allocFlags.gpuDirectRDMACapable = (self.attribute(rdma) == Some(1)).into();
+        properties
     }
 
     /// Lets the devices `ordinals` read and write a mapped page. Others keep the access they have.

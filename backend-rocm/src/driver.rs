@@ -107,6 +107,7 @@ fn start() -> Result<Driver, Unavailable> {
             stream_destroy: bind!(source, hipStreamDestroy)?,
             stream_synchronize: bind!(source, hipStreamSynchronize)?,
             stream_wait_event: bind!(source, hipStreamWaitEvent)?,
+            exchange_capture_mode: bind!(source, hipThreadExchangeStreamCaptureMode).ok(),
             event_create: bind!(source, hipEventCreateWithFlags)?,
             event_destroy: bind!(source, hipEventDestroy)?,
             event_record: bind!(source, hipEventRecord)?,

@@ -135,6 +135,7 @@ pub struct Calls {
     pub stream_destroy: Call<(Handle,)>,
     pub stream_synchronize: Call<(Handle,)>,
     pub stream_wait_event: Call<(Handle, Handle, c_uint)>,
+    pub exchange_capture_mode: Option<Call<(*mut c_int,)>>,
 
     pub event_create: Call<(*mut Handle, c_uint)>,
     pub event_destroy: Call<(Handle,)>,

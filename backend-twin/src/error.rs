@@ -39,6 +39,7 @@ fn explain(status: Status) -> &'static str {
         600 => "the work has not finished",
         700 | 702 | 710 | 714..=719 => "a kernel crashed, which leaves the device unusable: restart the process",
         801 => "the device or its driver does not support this",
+        802 => "the system is not ready: on a machine with NVSwitch, start nvidia-fabricmanager",
         803 | 804 => "the driver's library does not match its kernel module: restart after updating the driver",
         900..=908 => "a graph is being captured: allocate before the capture, and hold the buffers",
         _ => "see the vendor's list of status codes",

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
-use std::ffi::c_uint;
+use std::ffi::{c_int, c_uint};
 
 use highwater_core::backend::{DriverResult, PageApi, PinnedApi, Properties, RawAllocation, RawEvent, RawStream, Span};
 use highwater_core::{AttrValue, DeviceApi, DeviceAttr, DriverError, DriverErrorKind, Reading};
@@ -13,6 +13,7 @@ use crate::{Args, Call, Calls, Handle, Vendor, attrs, out};
 /// A stream with this flag does not wait for the legacy default stream, nor hold it up.
 const STREAM_NON_BLOCKING: c_uint = 1;
 const EVENT_DISABLE_TIMING: c_uint = 2;
+const CAPTURE_MODE_RELAXED: c_int = 2;
 
 /// A CUDA or ROCm device, as the core sees it.
 #[derive(Debug)]
@@ -36,12 +37,31 @@ impl<V: Vendor> Gpu<V> {
         self.vendor.card().calls
     }
 
+    /// Runs `work` with the device current, and in the relaxed capture mode.
+    ///
+    /// In the default mode, a graph capture on any thread makes the driver refuse waits, queries and
+    /// allocations, though not copies. That would spoil the capture, and leave a copy running on a
+    /// slice that is no longer borrowed.
+    fn relaxed<T>(&self, work: impl FnOnce() -> DriverResult<T>) -> DriverResult<T> {
+        let Some(exchange) = &self.calls().exchange_capture_mode else { return self.vendor.within(work) };
+        self.vendor.within(|| {
+            let mut mode = CAPTURE_MODE_RELAXED;
+            // SAFETY: the driver reads a valid mode, and writes the thread's former one.
+            let mut swap = || unsafe { exchange.run((&raw mut mode,)) };
+            swap()?;
+            let result = work();
+            // Should this fail, `result` is still true, and may own memory.
+            _ = swap();
+            result
+        })
+    }
+
     /// # Safety
     ///
     /// `args` meet the contract of `call`.
     pub(crate) unsafe fn run<A: Args>(&self, call: &Call<A>, args: A) -> DriverResult<()> {
         // SAFETY: the caller's promise.
-        self.vendor.within(|| unsafe { call.run(args) })
+        self.relaxed(|| unsafe { call.run(args) })
     }
 
     /// Runs a copy with a borrowed slice. The driver may return before it is done with the slice,
@@ -52,7 +72,7 @@ impl<V: Vendor> Gpu<V> {
     /// `args` meet the contract of `call`, and name `stream`.
     unsafe fn run_and_wait<A: Args>(&self, call: &Call<A>, args: A, stream: Handle) -> DriverResult<()> {
         // SAFETY: the caller's promise.
-        self.vendor.within(|| unsafe { call.run(args).and(self.calls().stream_synchronize.run((stream,))) })
+        self.relaxed(|| unsafe { call.run(args).and(self.calls().stream_synchronize.run((stream,))) })
     }
 }
 
@@ -144,7 +164,7 @@ unsafe impl<V: Vendor> DeviceApi for Gpu<V> {
 
     unsafe fn is_event_done(&self, event: RawEvent) -> DriverResult<bool> {
         // SAFETY: the event is alive.
-        self.vendor.within(|| match unsafe { self.calls().event_query.run((event.0 as Handle,)) } {
+        self.relaxed(|| match unsafe { self.calls().event_query.run((event.0 as Handle,)) } {
             Err(error) if error.code == Some(NOT_READY) => Ok(false),
             result => result.map(|()| true),
         })

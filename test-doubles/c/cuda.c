@@ -106,6 +106,7 @@ static int attribute_of(const Card *card, CUdevice_attribute attribute) {
     case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING: return 1;
     case CU_DEVICE_ATTRIBUTE_INTEGRATED: return !!(card->quirks & INTEGRATED);
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: return !(card->quirks & UNPAGED);
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: return !(card->quirks & UNLINKED);
     default: return 0;
   }
 }

@@ -9,8 +9,14 @@ static int card_at(CUmemLocation location, Card **card) {
 
 static int card_for(const CUmemAllocationProp *properties, Card **card) {
   if (properties->type != CU_MEM_ALLOCATION_TYPE_PINNED || properties->win32HandleMetaData) return INVALID_VALUE;
-  return card_at(properties->location, card);
+  TRY(card_at(properties->location, card));
+  return properties->allocFlags.gpuDirectRDMACapable && (*card)->quirks & UNLINKED ? INVALID_DEVICE : OK;
 }
+
+static uint64_t rdma_pages;
+
+// The number of pages so far that a network card could reach.
+uint64_t double_rdma_pages(void) { return rdma_pages; }
 
 CUresult cuMemGetAllocationGranularity(size_t *bytes, const CUmemAllocationProp *properties,
                                        CUmemAllocationGranularity_flags option) {
@@ -44,6 +50,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t bytes, const C
   Page *page;
   TRY(flags ? INVALID_VALUE : card_for(properties, &card));
   TRY(create_page(card, bytes, &page));
+  rdma_pages += properties->allocFlags.gpuDirectRDMACapable;
   *handle = (uintptr_t)page;
   return OK;
 }

@@ -16,6 +16,7 @@ CUresult cuMemGetInfo(size_t *free, size_t *total) {
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
   ENTER_CONTEXT;
+  TRY(check_capture());
   uint64_t start;
   TRY(allocate(card, bytes, &start));
   *address = start;
@@ -24,16 +25,19 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
 
 CUresult cuMemFree(CUdeviceptr address) {
   ENTER_CONTEXT;
+  TRY(check_capture());
   return release(address);
 }
 
 CUresult cuMemHostAlloc(void **start, size_t bytes, unsigned flags) {
   ENTER_CONTEXT;
+  TRY(check_capture());
   return flags > 7 ? INVALID_VALUE : pin(bytes, start);
 }
 
 CUresult cuMemFreeHost(void *start) {
   ENTER_CONTEXT;
+  TRY(check_capture());
   return unpin(start);
 }
 
@@ -93,6 +97,7 @@ CUresult cuStreamDestroy(CUstream stream) {
 
 CUresult cuStreamSynchronize(CUstream stream) {
   ENTER_CONTEXT;
+  TRY(check_capture());
   return sync_stream(find_stream(card, stream));
 }
 
@@ -104,6 +109,22 @@ CUresult cuStreamQuery(CUstream stream) {
 CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags) {
   ENTER_STREAM(handle);
   return flags ? INVALID_VALUE : wait_event(stream, (Event *)event);
+}
+
+CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
+  ENTER_STREAM(handle);
+  return begin_capture(mode);
+}
+
+CUresult cuStreamEndCapture(CUstream handle, CUgraph *graph) {
+  ENTER_STREAM(handle);
+  *graph = NULL;
+  return end_capture();
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+  count_call(__func__);
+  return exchange_capture_mode((int *)mode);
 }
 
 CUresult cuEventCreate(CUevent *event, unsigned flags) {
@@ -125,10 +146,12 @@ CUresult cuEventRecord(CUevent event, CUstream handle) {
 
 CUresult cuEventQuery(CUevent event) {
   ENTER;
+  TRY(check_capture());
   return query_event((Event *)event);
 }
 
 CUresult cuEventSynchronize(CUevent event) {
   ENTER;
+  TRY(check_capture());
   return sync_event((Event *)event);
 }

@@ -152,6 +152,7 @@ hipError_t hipMemGetInfo(size_t *free, size_t *total) {
 
 hipError_t hipMalloc(void **pointer, size_t bytes) {
   ENTER_DEVICE(current);
+  TRY(kept(check_capture()));
   uint64_t address = 0;
   int status = bytes ? allocate(card, bytes, &address) : OK;
   *pointer = (void *)address;
@@ -160,16 +161,19 @@ hipError_t hipMalloc(void **pointer, size_t bytes) {
 
 hipError_t hipFree(void *pointer) {
   ENTER;
+  TRY(kept(check_capture()));
   return kept(pointer ? release((uintptr_t)pointer) : OK);
 }
 
 hipError_t hipHostMalloc(void **pointer, size_t bytes, unsigned flags) {
   ENTER;
+  TRY(kept(check_capture()));
   return kept(flags > 7 ? INVALID_VALUE : pin(bytes, pointer));
 }
 
 hipError_t hipHostFree(void *pointer) {
   ENTER;
+  TRY(kept(check_capture()));
   return kept(unpin(pointer));
 }
 
@@ -227,6 +231,7 @@ hipError_t hipStreamDestroy(hipStream_t stream) {
 
 hipError_t hipStreamSynchronize(hipStream_t handle) {
   ENTER_STREAM(handle);
+  TRY(kept(check_capture()));
   return sync_stream(stream);
 }
 
@@ -238,6 +243,24 @@ hipError_t hipStreamQuery(hipStream_t handle) {
 hipError_t hipStreamWaitEvent(hipStream_t handle, hipEvent_t event, unsigned flags) {
   ENTER_STREAM(handle);
   return kept(flags ? INVALID_VALUE : wait_event(stream, (Event *)event));
+}
+
+hipError_t hipStreamBeginCapture(hipStream_t handle, hipStreamCaptureMode mode) {
+  ENTER;
+  check_handle("stream", handle);
+  return kept(begin_capture(mode));
+}
+
+hipError_t hipStreamEndCapture(hipStream_t handle, hipGraph_t *graph) {
+  ENTER;
+  check_handle("stream", handle);
+  *graph = NULL;
+  return kept(end_capture());
+}
+
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode *mode) {
+  count_call(__func__);
+  return kept(exchange_capture_mode((int *)mode));
 }
 
 hipError_t hipEventCreateWithFlags(hipEvent_t *event, unsigned flags) {
@@ -259,10 +282,12 @@ hipError_t hipEventRecord(hipEvent_t event, hipStream_t handle) {
 
 hipError_t hipEventQuery(hipEvent_t event) {
   ENTER;
+  TRY(kept(check_capture()));
   return query_event((Event *)event);
 }
 
 hipError_t hipEventSynchronize(hipEvent_t event) {
   ENTER;
+  TRY(kept(check_capture()));
   return sync_event((Event *)event);
 }

@@ -18,6 +18,8 @@ enum {
   INVALID_HANDLE = 400,
   NOT_READY = 600,
   NOT_SUPPORTED = 801,
+  CAPTURE_UNSUPPORTED = 900,
+  CAPTURE_INVALIDATED = 901,
   UNKNOWN = 999,
 };
 
@@ -40,7 +42,7 @@ enum Quirk {
   CLONED = 1 << 4,      // has the UUID of the card before it
   INFLATED = 1 << 5,    // reports more free memory than it has
   UNPAGED = 1 << 6,     // cannot map pages
-  UNLINKED = 1 << 7,    // cannot be a peer
+  UNLINKED = 1 << 7,    // cannot be a peer, of a card or of a network card
   FULL = 1 << 8,        // another process holds all but 8 MiB
   DISGUISED = 1 << 9,   // with MIG: shows the whole card's name and UUID
 };
@@ -133,3 +135,10 @@ int record_event(Event *event, Stream *stream);
 int query_event(Event *event);
 int sync_event(Event *event);
 int wait_event(Stream *stream, Event *event);
+
+// One capture at a time, in the global mode. It records nothing, and only restricts other calls.
+int begin_capture(int mode);
+int end_capture(void);
+int exchange_capture_mode(int *mode);
+// Fails, and spoils the capture, if one forbids this thread to wait, query or allocate.
+int check_capture(void);

@@ -218,3 +218,32 @@ int wait_event(Stream *stream, Event *event) {
   check_handle("event", event);
   return is_done(event->point) ? OK : enqueue(stream, (Step){.after = event->point});
 }
+
+enum { GLOBAL_MODE = 0, RELAXED_MODE = 2 };
+static bool is_capturing, is_capture_spoiled;
+static _Thread_local int capture_mode;
+
+int begin_capture(int mode) {
+  if (mode != GLOBAL_MODE || is_capturing) return NOT_SUPPORTED;
+  is_capturing = true, is_capture_spoiled = false;
+  return OK;
+}
+
+int end_capture(void) {
+  is_capturing = false;
+  return is_capture_spoiled ? CAPTURE_INVALIDATED : OK;
+}
+
+int exchange_capture_mode(int *mode) {
+  if (*mode < GLOBAL_MODE || *mode > RELAXED_MODE) return INVALID_VALUE;
+  int former = capture_mode;
+  capture_mode = *mode;
+  *mode = former;
+  return OK;
+}
+
+int check_capture(void) {
+  if (!is_capturing || capture_mode == RELAXED_MODE) return OK;
+  is_capture_spoiled = true;
+  return CAPTURE_UNSUPPORTED;
+}

@@ -21,6 +21,7 @@ pub fn cases() -> Vec<Case> {
         case!(&CUDA, mig_slice_has_its_own_figure).cards("64:mig,256"),
         case!(&CUDA, slice_that_passes_for_a_card_never_has_the_cards_figure).cards("64:mig:disguised"),
         case!(&CUDA, nvml_denial_is_an_error).cards("64:denied,64:mig:denied"),
+        case!(&CUDA, nvml_without_the_function_leaves_available_unknown).cards("64"),
         case!(&CUDA, without_nvml_available_is_unknown).cards("64").behind("no-nvml"),
     ]
 }
@@ -113,6 +114,13 @@ fn nvml_denial_is_an_error(cuda: &Double) {
         assert_eq!(dev.available_global_memory(), Some(48 * MIB));
         assert_eq!(read(&dev), ("cuMemGetInfo", 64, Some(48)));
     }
+}
+
+fn nvml_without_the_function_leaves_available_unknown(cuda: &Double) {
+    const FUNCTION_NOT_FOUND: i32 = 13;
+    let [dev] = cuda.devices();
+    cuda.fail("nvmlDeviceGetMemoryInfo_v2", FUNCTION_NOT_FOUND);
+    assert_eq!(read(&dev), ("cuDeviceTotalMem", 64, None));
 }
 
 fn without_nvml_available_is_unknown(cuda: &Double) {

@@ -71,7 +71,12 @@ impl Double {
 
     /// The number of driver calls so far.
     pub fn calls(&self) -> u64 {
-        unsafe { mem::transmute::<Symbol, extern "C" fn() -> u64>(self.symbol("double_calls"))() }
+        self.counter("double_calls")
+    }
+
+    /// One of the double's own counts.
+    pub fn counter(&self, name: &str) -> u64 {
+        unsafe { mem::transmute::<Symbol, extern "C" fn() -> u64>(self.symbol(name))() }
     }
 
     /// Makes the next call of `name` return `status`.

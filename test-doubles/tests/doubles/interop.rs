@@ -3,7 +3,7 @@
 use highwater_backend_cuda::interop as cuda;
 use highwater_backend_rocm::interop as rocm;
 use highwater_backend_twin::Handle;
-use highwater_core::{Buffer, Device, Error, MemoryKind, Result, Stream};
+use highwater_core::{Buffer, Device, Error, MemoryKind, Pool, Result, Stream};
 
 use crate::case::{Case, case};
 use crate::double::{BOTH, CUDA, Double, ROCM};
@@ -15,6 +15,7 @@ pub fn cases() -> Vec<Case> {
             case!(double, adopted_stream_and_buffer_are_used_and_left_alive).cards("64"),
             case!(double, default_stream_is_adopted_under_either_name).cards("64"),
             case!(double, bad_handles_are_refused).cards("64"),
+            case!(double, work_beside_a_capture_finishes_and_does_not_spoil_it).cards("64"),
         ]
     };
     let own = [
@@ -103,6 +104,36 @@ fn bad_handles_are_refused(double: &Double) {
         assert!(matches!(adopted, Err(Error::InvalidArgument(_))));
     }
     assert_eq!(dev.stats().external_by_kind.total(), 0);
+}
+
+fn work_beside_a_capture_finishes_and_does_not_spoil_it(double: &Double) {
+    let [dev] = double.devices();
+    double.make_current(0);
+    let (captured, mut graph) = (users_stream(double), Handle::default());
+    let begin =
+        || unsafe { double.call(double.pick("cuStreamBeginCapture_v2", "hipStreamBeginCapture"), (captured, 0)) };
+    let mut end = || unsafe {
+        double.status(double.pick("cuStreamEndCapture", "hipStreamEndCapture"), (captured, &raw mut graph))
+    };
+
+    begin();
+    let pool = Pool::builder(&dev).build().unwrap();
+    let (mut buffer, mut host) = (dev.alloc(4).unwrap(), pool.alloc_pinned(4).unwrap());
+    buffer.fill(0, 4, 7).unwrap();
+    let event = buffer.stream().record_event().unwrap();
+    assert!(!event.is_done().unwrap());
+    // A copy into pinned memory goes on after the call, unless the wait is allowed.
+    buffer.read(0, &mut host).unwrap();
+    assert_eq!(host[..], [7; 4]);
+    drop((buffer, host));
+    pool.trim().unwrap();
+    assert!(dev.take_drop_error().is_none());
+    assert_eq!(end(), 0);
+
+    // The thread is back in its own mode.
+    begin();
+    let wait = double.pick("cuStreamSynchronize", "hipStreamSynchronize");
+    assert_eq!((unsafe { double.status(wait, (Handle::default(),)) }, end()), (900, 901));
 }
 
 fn context_is_the_primary_one(double: &Double) {

@@ -14,6 +14,7 @@ pub fn cases() -> Vec<Case> {
         case!(&CUDA, moved_page_keeps_its_bytes_and_all_is_given_back).cards("64"),
         case!(&CUDA, page_beyond_the_card_is_out_of_memory).cards("64"),
         case!(&CUDA, failed_grant_undoes_the_map).cards("64"),
+        case!(&CUDA, pages_allow_rdma_where_the_device_does).cards("64:unlinked,64"),
         case!(&CUDA, only_a_device_with_pages_offers_them).cards("64:unpaged,64"),
         case!(&CUDA, driver_without_the_calls_offers_no_pages).behind("no-pages"),
         case!(&ROCM, driver_without_the_calls_offers_no_pages),
@@ -66,6 +67,14 @@ fn failed_grant_undoes_the_map(cuda: &Double) {
     assert_eq!(unsafe { pages.map(at, page) }.unwrap_err().call, "cuMemSetAccess");
     // The double refuses to map over a mapping.
     unsafe { pages.map(at, page) }.unwrap();
+}
+
+fn pages_allow_rdma_where_the_device_does(cuda: &Double) {
+    let rdma_pages_after = |api: &dyn DeviceApi| {
+        mapped_page(api);
+        cuda.counter("double_rdma_pages")
+    };
+    assert!((cuda.discover)().unwrap().iter().map(|api| rdma_pages_after(&**api)).eq([0, 1]));
 }
 
 fn only_a_device_with_pages_offers_them(cuda: &Double) {
