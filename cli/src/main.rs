@@ -2,6 +2,7 @@
 
 mod bench;
 mod info;
+mod replay;
 mod serve;
 mod survey;
 mod text;
@@ -30,6 +31,8 @@ enum Command {
     Watch(watch::Args),
     /// Export every device's memory to Prometheus, at /metrics
     Serve(serve::Args),
+    /// Run a trace of allocations through the pool, and draw it
+    Replay(replay::Args),
     /// Time queries, allocations and copies beside the driver's own calls
     Bench(bench::Args),
 }
@@ -40,6 +43,7 @@ fn main() -> ExitCode {
         Command::Info(args) => info::run(&args),
         Command::Watch(args) => watch::run(&args),
         Command::Serve(args) => serve::run(&args),
+        Command::Replay(args) => replay::run(&args),
         Command::Bench(args) => bench::run(&args),
     };
     match result {

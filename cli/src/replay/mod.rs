@@ -1,0 +1,119 @@
+//! `highwater replay`: a trace run through the real pool.
+
+mod passes;
+mod progress;
+mod report;
+mod timeline;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow};
+use encoding_rs_io::DecodeReaderBytes;
+use highwater::sim::Sim;
+use highwater::trace::Trace;
+use highwater::{Backing, Device, Pool};
+
+use crate::text::{escaped, parse_size};
+use passes::Run;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A CSV in RMM's log format
+    file: PathBuf,
+    /// A device such as cuda:0, or a simulated one: sim is large enough, and sim:24GiB has that size
+    #[arg(long, default_value = "sim")]
+    device: String,
+    /// The most that the pool may reserve, such as 8GiB, 500 MB or plain bytes
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    limit: Option<u64>,
+    /// How often to run the trace. Passes after the first are timed as warm
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    passes: u32,
+    /// The pool's backing [default: pages where the device can map them]
+    #[arg(long, value_name = "blocks|pages")]
+    pool: Option<Backing>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Write a snapshot for PyTorch's memory viewer
+    #[arg(long, value_name = "OUT")]
+    snapshot: Option<PathBuf>,
+    /// Write a page that shows memory over time
+    #[arg(long, value_name = "OUT")]
+    html: Option<PathBuf>,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<()> {
+    let trace = read(&args.file).with_context(|| shown(&args.file))?;
+    let device = open(&args.device, &trace)?;
+    let run = Run::of(&trace, &device, args, args.passes, 1)?;
+    let saved = match &run.failure {
+        // Drawing every pass would spoil the timings, so one that fails later is run again.
+        Some(failure) if failure.pass > 1 && args.wants_pictures() => {
+            Run::of(&trace, &device, args, failure.pass, failure.pass).and_then(|again| save(&again, args))
+        }
+        _ => save(&run, args),
+    };
+    let report = if args.json { format!("{:#}", report::json(&run)) } else { report::text(&run) };
+    let printed = writeln!(io::stdout(), "{report}");
+    match (report::failure(&run), saved) {
+        (None, saved) => saved.and(Ok(printed?)),
+        (Some(failure), Ok(())) => Err(anyhow!(failure)),
+        (Some(failure), Err(error)) => Err(anyhow!("{failure}\nand {error:#}")),
+    }
+}
+
+impl Args {
+    fn wants_pictures(&self) -> bool {
+        self.snapshot.is_some() || self.html.is_some()
+    }
+
+    fn pool(&self, device: &Device) -> highwater::Result<Pool> {
+        let mut builder = Pool::builder(device);
+        if let Some(bytes) = self.limit {
+            builder = builder.limit(bytes);
+        }
+        if let Some(backing) = self.pool {
+            builder = builder.backing(backing);
+        }
+        builder.build()
+    }
+}
+
+fn shown(path: &Path) -> String {
+    escaped(&path.to_string_lossy())
+}
+
+fn read(path: &Path) -> anyhow::Result<Trace> {
+    let file = File::open(path)?;
+    let bar = progress::bar("reading", file.metadata()?.len(), 32 << 20);
+    Ok(Trace::read(DecodeReaderBytes::new(bar.wrap_read(file)))?)
+}
+
+fn open(name: &str, trace: &Trace) -> anyhow::Result<Device> {
+    let capacity_bytes = match name.split_once(':').unwrap_or((name, "0")) {
+        // Reports call it sim:0, so that name must work too.
+        ("sim", "0") => {
+            // Twice what the buffers take once rounded, so that idle memory never presses on it.
+            let needed = trace.peak_requested_bytes().saturating_add(256 * trace.slot_count() as u64);
+            needed.div_ceil(1 << 29).max(80).saturating_mul(1 << 30)
+        }
+        ("sim", size) => parse_size(size).map_err(|cure| anyhow!("there is no device {name:?}: after sim:, {cure}"))?,
+        _ => return Ok(highwater::device(name)?),
+    };
+    Ok(Sim::new(capacity_bytes).device().clone())
+}
+
+fn save(run: &Run<'_>, args: &Args) -> anyhow::Result<()> {
+    let failed = |path: &Path| format!("could not write {}", shown(path));
+    let snapshot = args.snapshot.iter().zip(&run.snapshot).try_for_each(|(path, snapshot)| {
+        File::create(path).and_then(|file| snapshot.write_pickle(file)).with_context(|| failed(path))
+    });
+    let page = args.html.iter().zip(&run.timeline).try_for_each(|(path, timeline)| {
+        let title = shown(args.file.file_name().map_or(&args.file, Path::new));
+        fs::write(path, timeline.page(run, &title)).with_context(|| failed(path))
+    });
+    snapshot.and(page)
+}

@@ -1,0 +1,143 @@
+//! Running and timing the passes.
+
+use std::time::{Duration, Instant};
+
+use highwater::history::{History, Snapshot};
+use highwater::trace::{Replay, ReplayError, Trace};
+use highwater::{Backing, Device};
+use indicatif::ProgressBar;
+
+use super::timeline::Timeline;
+use super::{Args, progress};
+
+const EVENTS_PER_TICK: usize = 1 << 14;
+
+pub struct Run<'a> {
+    pub trace: &'a Trace,
+    pub device: &'a Device,
+    pub backing: Backing,
+    pub limit_bytes: Option<u64>,
+    /// With the one that failed, if any.
+    pub passes: Vec<Pass>,
+    pub failure: Option<Failure>,
+    pub snapshot: Option<Snapshot>,
+    pub timeline: Option<Timeline>,
+}
+
+pub struct Pass {
+    /// `None` if the pass was empty, failed, or was slowed by taking pictures.
+    pub ns_per_event: Option<f64>,
+    pub peak_requested_bytes: u64,
+    pub peak_reserved_bytes: u64,
+    pub end_requested_bytes: u64,
+    pub end_reserved_bytes: u64,
+    pub pages_moved: u64,
+    pub driver_calls: u64,
+}
+
+pub struct Failure {
+    /// From 1.
+    pub pass: u32,
+    pub at: Box<ReplayError>,
+}
+
+impl<'a> Run<'a> {
+    /// Runs up to `count` passes through a new pool, and takes the pictures of pass `pictured`.
+    pub fn of(trace: &'a Trace, device: &'a Device, args: &Args, count: u32, pictured: u32) -> anyhow::Result<Self> {
+        let pool = args.pool(device)?;
+        let mut replay = Replay::new(trace, &pool)?;
+        let (shape, events) = (pool.stats(), trace.steps().len());
+        let mut run = Self {
+            trace,
+            device,
+            backing: shape.backing,
+            limit_bytes: shape.limit_bytes,
+            passes: Vec::new(),
+            failure: None,
+            snapshot: None,
+            timeline: None,
+        };
+        let bar = progress::bar("replaying", events as u64 * u64::from(count), 500_000);
+        for pass in 1..=count {
+            replay.clear();
+            device.reset_peak_allocated();
+            device.reset_peak_reserved();
+            bar.set_position(events as u64 * u64::from(pass - 1));
+            let before = device.stats();
+            let time = if pass == pictured && args.wants_pictures() {
+                run.picture(&mut replay, &bar, args).map(|()| None)
+            } else {
+                timed(&mut replay, &bar, || {}).map(Some)
+            };
+            let after = device.stats();
+            let whole = time.as_ref().ok().copied().flatten().filter(|_| events > 0);
+            run.passes.push(Pass {
+                ns_per_event: whole.map(|time| time.as_nanos() as f64 / events as f64),
+                peak_requested_bytes: after.peak_requested_bytes,
+                peak_reserved_bytes: after.peak_reserved_bytes,
+                end_requested_bytes: after.requested_bytes,
+                end_reserved_bytes: after.reserved_bytes,
+                pages_moved: after.pages_moved - before.pages_moved,
+                driver_calls: after.driver_calls - before.driver_calls,
+            });
+            if let Err(at) = time {
+                run.failure = Some(Failure { pass, at });
+                break;
+            }
+        }
+        Ok(run)
+    }
+
+    fn picture(&mut self, replay: &mut Replay<'_>, bar: &ProgressBar, args: &Args) -> Result<(), Box<ReplayError>> {
+        let history = args.snapshot.is_some().then(|| History::start(self.device));
+        self.timeline = args.html.is_some().then(|| Timeline::new(self.passes.len()));
+        let time = timed(replay, bar, || {
+            if let Some(timeline) = &mut self.timeline {
+                timeline.push(self.device.stats().reserved_bytes);
+            }
+        });
+        self.snapshot = history.map(|history| history.snapshot());
+        time.map(drop)
+    }
+
+    /// The median over the passes after the first.
+    pub fn warm_ns_per_event(&self) -> Option<f64> {
+        let mut times: Vec<_> = self.passes.iter().skip(1).filter_map(|pass| pass.ns_per_event).collect();
+        median(&mut times)
+    }
+
+    pub fn overall_peak_reserved_bytes(&self) -> u64 {
+        self.passes.iter().map(|pass| pass.peak_reserved_bytes).max().unwrap_or(0)
+    }
+}
+
+/// One pass, with the clock stopped while the bar is drawn.
+fn timed(replay: &mut Replay<'_>, bar: &ProgressBar, mut after: impl FnMut()) -> Result<Duration, Box<ReplayError>> {
+    let (mut spent, mut since) = (Duration::ZERO, Instant::now());
+    replay.run(|index| {
+        after();
+        if (index + 1) % EVENTS_PER_TICK == 0 {
+            spent += since.elapsed();
+            bar.inc(EVENTS_PER_TICK as u64);
+            since = Instant::now();
+        }
+    })?;
+    Ok(spent + since.elapsed())
+}
+
+fn median(values: &mut [f64]) -> Option<f64> {
+    values.sort_by(f64::total_cmp);
+    Some(values.get(values.len() / 2)?.midpoint(values[(values.len() - 1) / 2]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::median;
+
+    #[test]
+    fn the_median_is_the_middle_value_or_lies_between_two() {
+        assert_eq!(median(&mut []), None);
+        assert_eq!(median(&mut [90.0, 1.0, 2.0]), Some(2.0));
+        assert_eq!(median(&mut [90.0, 4.0, 1.0, 2.0]), Some(3.0));
+    }
+}

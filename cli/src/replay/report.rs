@@ -1,0 +1,99 @@
+//! What a replay prints.
+
+use highwater::Error;
+use highwater::trace::{ReplayError, Step};
+use serde_json::{Value, json};
+
+use super::passes::{Failure, Pass, Run};
+use crate::text::{escaped, size};
+
+/// Raised when a field changes its meaning or goes away.
+const VERSION: u32 = 1;
+
+pub fn json(run: &Run<'_>) -> Value {
+    let rounded = |ns: Option<f64>| ns.map(|ns| (ns * 100.0).round() / 100.0);
+    let pass = |pass: &Pass| {
+        json!({
+            "peak_reserved_bytes": pass.peak_reserved_bytes,
+            "end_requested_bytes": pass.end_requested_bytes,
+            "end_reserved_bytes": pass.end_reserved_bytes,
+            "pages_moved": pass.pages_moved,
+            "driver_calls": pass.driver_calls,
+            "ns_per_event": rounded(pass.ns_per_event),
+        })
+    };
+    let failure = |Failure { pass, at }: &Failure| {
+        let report = if let Error::OutOfMemory(report) = &at.error { Some(report) } else { None };
+        json!({
+            "pass": pass,
+            "line": at.step.line,
+            "requested_bytes": at.step.bytes,
+            "tag": run.trace.tags()[at.step.tag as usize],
+            "cause": report.map(|report| report.cause.name()),
+            "shortfall_bytes": report.and_then(|report| report.shortfall_bytes),
+            "message": at.error.to_string(),
+        })
+    };
+    json!({
+        "version": VERSION,
+        "device": run.device.id(),
+        "device_total_bytes": run.device.total_global_memory(),
+        "pool": run.backing.name(),
+        "limit_bytes": run.limit_bytes,
+        "events": run.trace.steps().len(),
+        "peak_requested_bytes": run.passes[0].peak_requested_bytes,
+        "peak_reserved_bytes": run.passes[0].peak_reserved_bytes,
+        "overall_peak_reserved_bytes": run.overall_peak_reserved_bytes(),
+        "warm_ns_per_event": rounded(run.warm_ns_per_event()),
+        "passes": Value::from_iter(run.passes.iter().map(pass)),
+        "failure": run.failure.as_ref().map(failure),
+    })
+}
+
+/// The device and the pool, in a line.
+pub fn setting(run: &Run<'_>) -> String {
+    let simulated = if run.device.backend() == "sim" { ", simulated" } else { "" };
+    let total = run.device.total_global_memory().map_or("size unknown".to_owned(), size);
+    let limit = run.limit_bytes.map_or("no limit".to_owned(), |bytes| format!("a limit of {}", size(bytes)));
+    format!("{} ({total}{simulated}), in a pool of {} with {limit}", run.device, run.backing)
+}
+
+pub fn text(run: &Run<'_>) -> String {
+    let (first, later) = (&run.passes[0], &run.passes[1..]);
+    let exact = |bytes| format!("{} ({bytes} bytes)", size(bytes));
+    let reserved = |bytes| match first.peak_requested_bytes {
+        0 => exact(bytes),
+        requested => format!("{}, {:.3}× requested", exact(bytes), bytes as f64 / requested as f64),
+    };
+    let count = |of: fn(&Pass) -> u64| match later {
+        [] => of(first).to_string(),
+        _ => format!("{} in the first pass, {} later", of(first), later.iter().map(of).sum::<u64>()),
+    };
+    let warm = match run.warm_ns_per_event() {
+        Some(ns) => Some(format!("{ns:.1} ns")),
+        None => (later.is_empty() && run.failure.is_none()).then(|| "not timed: add --passes 5".to_owned()),
+    };
+    let rows = [
+        ("peak requested", Some(exact(first.peak_requested_bytes))),
+        ("peak reserved", Some(reserved(first.peak_reserved_bytes))),
+        ("  in any pass", (!later.is_empty()).then(|| reserved(run.overall_peak_reserved_bytes()))),
+        ("driver calls", Some(count(|pass| pass.driver_calls))),
+        ("pages moved", Some(count(|pass| pass.pages_moved))),
+        ("a warm event", warm),
+    ];
+    let rows = rows.into_iter().filter_map(|(name, value)| Some(format!("\n  {name:15} {}", value?)));
+    let stopped = if run.failure.is_some() { ", stopped early" } else { "" };
+    format!("{} events on {}{stopped}{}", run.trace.steps().len(), setting(run), rows.collect::<String>())
+}
+
+/// The library's report, and the row.
+pub fn failure(run: &Run<'_>) -> Option<String> {
+    let Failure { pass, at } = run.failure.as_ref()?;
+    let ReplayError { step: Step { is_allocation, bytes, tag, line, .. }, error, .. } = &**at;
+    let action = if *is_allocation { "allocate" } else { "free" };
+    let tag = match run.trace.tags()[*tag as usize].as_str() {
+        "" => String::new(),
+        tag => format!(" for {}", escaped(tag)),
+    };
+    Some(format!("{error}\n  at line {line}, in pass {pass}: {action} {bytes} bytes{tag}"))
+}

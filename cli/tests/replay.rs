@@ -1,0 +1,219 @@
+//! `highwater replay`, run as a user does.
+#![allow(clippy::unwrap_used, reason = "clippy does not know that the helpers are tests")]
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+const MIB: u64 = 1 << 20;
+
+/// Its peak is 96 MiB and 1,000 bytes, on line 4.
+const TRACE: &str = "Action,Pointer,Size,Stream,Tag
+allocate,0x1,67108864,0,scratch
+allocate,0x2,1000,0,
+allocate,0x3,33554432,0,weights
+free,0x1,67108864,0,scratch
+free,0x2,1000,0,
+allocate,0x1,16777216,0,scratch
+";
+
+/// A folder of a test's own, with a trace in it.
+struct Folder(PathBuf);
+
+struct Outcome {
+    code: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+impl Folder {
+    fn with(trace: impl AsRef<[u8]>) -> Self {
+        let name = format!("replay-{}-{:?}", std::process::id(), std::thread::current().id());
+        let folder = Self(PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name));
+        fs::create_dir_all(&folder.0).unwrap();
+        fs::write(folder.0.join("trace.csv"), trace).unwrap();
+        folder
+    }
+
+    fn replay(&self, options: &str) -> Outcome {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_highwater"));
+        command.current_dir(&self.0).args(["replay", "trace.csv"]).args(options.split_whitespace());
+        let output = command.output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Outcome { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    }
+
+    #[track_caller]
+    fn json(&self, options: &str) -> Value {
+        let Outcome { code, stdout, stderr } = self.replay(&format!("--json {options}"));
+        assert_eq!((code, &*stderr), (Some(0), ""));
+        serde_json::from_str(&stdout).unwrap()
+    }
+
+    /// The text of `out.html`, and the data in it.
+    fn page(&self) -> (String, Value) {
+        let page = fs::read_to_string(self.0.join("out.html")).unwrap();
+        let data = page.split_once("id=\"data\">").unwrap().1.split_once("</script").unwrap().0;
+        (page.clone(), serde_json::from_str(data).unwrap())
+    }
+
+    /// The actions in `out.pickle`, and the bytes of its segments.
+    fn snapshot(&self) -> (Vec<String>, u64) {
+        let bytes = fs::read(self.0.join("out.pickle")).unwrap();
+        let file: Value = serde_pickle::from_slice(&bytes, Default::default()).unwrap();
+        let actions = items(&file["device_traces"][0]).map(|event| event["action"].as_str().unwrap().to_owned());
+        (actions.collect(), items(&file["segments"]).map(|segment| number(&segment["total_size"])).sum())
+    }
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        _ = fs::remove_dir_all(&self.0);
+    }
+}
+
+fn items(array: &Value) -> impl Iterator<Item = &Value> {
+    array.as_array().unwrap().iter()
+}
+
+fn number(value: &Value) -> u64 {
+    value.as_u64().unwrap()
+}
+
+#[test]
+fn one_pass_gives_the_peaks_and_no_warm_time() {
+    let folder = Folder::with(TRACE);
+    let report = folder.json("");
+    let fields = ["version", "events", "peak_requested_bytes", "device_total_bytes", "pool", "warm_ns_per_event"];
+    assert_eq!(json!(fields.map(|name| &report[name])), json!([1, 6, 96 * MIB + 1000, 80u64 << 30, "pages", null]));
+    assert!((96 * MIB + 1024..=128 * MIB).contains(&number(&report["peak_reserved_bytes"])), "{report}");
+    assert!(folder.replay("").stdout.contains("peak requested  96.0 MiB (100664296 bytes)"));
+}
+
+#[test]
+fn later_passes_are_timed_and_call_no_driver() {
+    let report = Folder::with(TRACE).json("--passes 4 --pool blocks");
+    let passes: Vec<_> = items(&report["passes"]).collect();
+    assert_eq!((passes.len(), &report["pool"]), (4, &json!("blocks")));
+    assert!(number(&passes[0]["driver_calls"]) > 0 && passes[3]["driver_calls"] == 0, "{report}");
+    let mut warm: Vec<_> = passes[1..].iter().map(|pass| pass["ns_per_event"].as_f64().unwrap()).collect();
+    warm.sort_by(f64::total_cmp);
+    assert_eq!(report["warm_ns_per_event"], warm[1]);
+    let highest = passes.iter().map(|pass| number(&pass["peak_reserved_bytes"])).max();
+    assert_eq!(report["overall_peak_reserved_bytes"].as_u64(), highest);
+}
+
+#[test]
+fn under_a_limit_pages_move() {
+    let gaps = "allocate,1,41943040\nallocate,2,1\nallocate,3,41943040\nallocate,4,1\nfree,1,\nfree,3,\n";
+    let report = Folder::with(format!("Action,Pointer,Size\n{gaps}allocate,5,73400320")).json("--limit 84MiB");
+    assert!(number(&report["passes"][0]["pages_moved"]) > 0 && number(&report["peak_reserved_bytes"]) <= 84 * MIB);
+}
+
+#[test]
+fn the_default_device_grows_with_the_trace_and_a_named_size_does_not() {
+    let folder = Folder::with("Action,Pointer,Size\nallocate,1,500000000000\n");
+    assert_eq!(folder.json("")["peak_requested_bytes"], 500_000_000_000u64);
+    let Outcome { code, stderr, .. } = folder.replay("--device sim:24GiB");
+    assert!(code == Some(1) && stderr.contains("24.0 GiB") && stderr.contains("at line 2"), "{stderr}");
+}
+
+#[test]
+fn it_runs_on_a_real_device() {
+    let report = Folder::with(TRACE).json("--device cpu");
+    assert_eq!(json!([report["device"], report["peak_requested_bytes"]]), json!(["cpu", 96 * MIB + 1000]));
+}
+
+#[test]
+fn running_out_gives_the_report_the_row_and_the_pictures() {
+    let folder = Folder::with(TRACE);
+    let Outcome { code, stdout, stderr } = folder.replay("--limit 80MiB --json --html out.html --snapshot out.pickle");
+    assert_eq!(code, Some(1));
+    for part in ["limit of 80.0 MiB", "scratch 64.0 MiB", "at line 4, in pass 1: allocate 33554432 bytes for weights"] {
+        assert!(stderr.contains(part), "{stderr}");
+    }
+    let report: Value = serde_json::from_str(&stdout).unwrap();
+    assert_eq!(json!([report["failure"]["line"], report["failure"]["cause"]]), json!([4, "limit"]));
+    let ((actions, reserved), (_, page)) = (folder.snapshot(), folder.page());
+    assert_eq!(actions[actions.len() - 2], "oom");
+    assert_eq!(report["passes"][0]["end_reserved_bytes"], reserved);
+    assert!(page["events"] == 2 && page["failure"].as_str().unwrap().contains("at line 4"));
+}
+
+#[test]
+fn bad_input_is_refused_with_its_cause() {
+    let cases = [
+        (format!("{TRACE}free,0x9,1,0,"), "", 1, "trace.csv: line 8: 0x9 is freed but not allocated"),
+        (TRACE.to_owned(), "--limit 8gigs", 2, "8GiB"),
+        (TRACE.to_owned(), "--passes 0", 2, "--passes"),
+        (TRACE.to_owned(), "--pool heap", 2, "blocks or pages"),
+        (TRACE.to_owned(), "--device sim:big", 1, "8GiB"),
+        (TRACE.to_owned(), "--html no/out.html", 1, "could not write no/out.html"),
+        ("Action,Pointer,Size\nallocate,1,18446744073709551615".to_owned(), "--html out.html", 1, "too large"),
+    ];
+    for (trace, options, expected, cause) in cases {
+        let Outcome { code, stderr, .. } = Folder::with(trace).replay(options);
+        assert!(code == Some(expected) && stderr.contains(cause), "{options}: {stderr}");
+    }
+}
+
+#[test]
+fn utf16_reads_the_same() {
+    let text = format!("\u{feff}{}", TRACE.replace(',', "\t").replace('\n', "\r\n"));
+    let bytes: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(Folder::with(bytes).json("")["peak_requested_bytes"], 96 * MIB + 1000);
+}
+
+#[test]
+fn the_page_stacks_tags_and_lists_what_is_alive_at_the_peak() {
+    let folder = Folder::with(TRACE);
+    let report = folder.json("--html out.html");
+    let (text, page) = folder.page();
+    assert_eq!(page["bands"], json!(["scratch", "untagged", "weights"]));
+    assert_eq!(page["points"][2], json!([3, report["peak_reserved_bytes"], 64 * MIB, 1000, 32 * MIB]));
+    let largest = items(&page["peak"]["largest"]).map(|buffer| json!([buffer["line"], buffer["freed_line"]]));
+    assert_eq!(Value::from_iter(largest), json!([[2, 5], [4, null], [3, 6]]));
+    assert!(!text.contains("://"), "it needs nothing from elsewhere");
+}
+
+#[test]
+fn a_page_of_many_events_and_tags_is_small_and_keeps_a_spike_of_one_event() {
+    // Past 16,384 events the page no longer grows.
+    let mut trace = "Action,Pointer,Size,Tag\nallocate,1,999999999999,base\n".to_owned();
+    for turn in 0..50_000 {
+        let bytes = if turn == 31_337 { 5_000_001 } else { 1000 + turn };
+        trace += &format!("allocate,2,{bytes},request {turn}\nfree,2,,\n");
+    }
+    let folder = Folder::with(trace);
+    folder.json("--html out.html");
+    let (text, page) = folder.page();
+    assert!(text.len() < 1_000_000 && items(&page["points"]).count() <= 16_384);
+    let highest = items(&page["points"]).map(|point| items(point).skip(2).map(number).sum::<u64>()).max();
+    assert_eq!(json!([highest, page["peak"]["requested_bytes"]]), json!(vec![1_000_005_000_000u64; 2]));
+    assert_eq!(
+        json!([page["bands"][8], page["peak"]["largest"][1]["tag"]]),
+        json!(["49993 other tags", "request 31337"])
+    );
+}
+
+#[test]
+fn hostile_tags_stay_text_in_the_terminal_and_the_page() {
+    let tag = "\"=</script><!--<img src=x>\n\x1b[2J\"\"{data}\"";
+    let folder = Folder::with(format!("Action,Pointer,Size,Tag\nallocate,1,9,{tag}\nallocate,2,99999999999,{tag}"));
+    let Outcome { code, stdout, stderr } = folder.replay("--limit 1GiB --html out.html");
+    let shown = r#"=</script><!--<img src=x>\n\u{1b}[2J"{data}"#;
+    assert!(code == Some(1) && stderr.contains(shown) && !(stdout + &stderr).contains('\x1b'), "{stderr}");
+    let (text, page) = folder.page();
+    assert!(!text.contains("<img") && !text.contains("<!--") && text.matches("</script").count() == 2);
+    assert_eq!(page["bands"], json!([shown]));
+}
+
+#[test]
+fn a_trace_with_no_events_has_no_peak_and_no_time() {
+    let folder = Folder::with("Action,Pointer,Size\n");
+    let report = folder.json("--passes 2 --html out.html --snapshot out.pickle");
+    assert_eq!(json!([report["events"], report["warm_ns_per_event"]]), json!([0, null]));
+    assert_eq!((&folder.page().1["points"], folder.snapshot().1), (&json!([]), 0));
+}
