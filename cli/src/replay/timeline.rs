@@ -65,9 +65,9 @@ impl Timeline {
     fn data(&self, run: &Run<'_>, title: &str) -> Value {
         let (trace, steps) = (run.trace, &run.trace.steps()[..self.events]);
         let (peak_events, peak_bytes, tag_peaks) = peaks(trace, steps);
-        let bands = Bands::of(trace, &tag_peaks);
         let mut alive = alive_after(trace, &steps[..peak_events]);
         alive.sort_by_key(|step| (Reverse(step.bytes), step.line));
+        let bands = Bands::of(trace, tag_peaks, &alive);
         let buffer = |step: &&Step| {
             let free = steps[peak_events..].iter().find(|later| later.slot == step.slot);
             json!({
@@ -151,15 +151,19 @@ struct Bands {
 }
 
 impl Bands {
-    /// The tags that ever hold most, stacked in order of appearance, which puts weights at the bottom.
-    fn of(trace: &Trace, tag_peaks: &[u64]) -> Self {
-        let mut named: Vec<_> = (0..tag_peaks.len()).collect();
-        named.sort_by_key(|&tag| Reverse(tag_peaks[tag]));
+    /// The tags that ever hold most, with bytes at the peak counted twice. They are stacked in order
+    /// of appearance, which puts weights at the bottom.
+    fn of(trace: &Trace, mut scores: Vec<u64>, at_peak: &[&Step]) -> Self {
+        for step in at_peak {
+            scores[step.tag as usize] = scores[step.tag as usize].saturating_add(step.bytes);
+        }
+        let mut named: Vec<_> = (0..scores.len()).collect();
+        named.sort_by_key(|&tag| Reverse(scores[tag]));
         named.truncate(MAX_NAMED_BANDS);
         named.sort_unstable();
-        let mut of_tag = vec![named.len(); tag_peaks.len()];
+        let mut of_tag = vec![named.len(); scores.len()];
         named.iter().enumerate().for_each(|(band, &tag)| of_tag[tag] = band);
-        let rest = match tag_peaks.len() - named.len() {
+        let rest = match scores.len() - named.len() {
             0 => None,
             1 => Some("1 other tag".to_owned()),
             count => Some(format!("{count} other tags")),

@@ -1,6 +1,6 @@
 //! Reading a trace, and checking that its frees match its allocations.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::Read;
 
 use super::columns::{Columns, Row, shown};
@@ -89,9 +89,10 @@ struct Checker {
     live_at_null: Vec<Step>,
     vacant_slots: Vec<u32>,
     requested_bytes: u64,
-    streams: HashMap<u64, u32>,
+    /// This and the tags are mostly a handful, which are found sooner than a key is hashed.
+    streams: BTreeMap<u64, u32>,
     /// By the tag as it would be written.
-    tags: HashMap<Vec<u8>, u32>,
+    tags: BTreeMap<Vec<u8>, u32>,
 }
 
 impl Checker {

@@ -45,7 +45,7 @@ function describe() {
     byId(id).querySelector('tbody').append(html('tr', {}, html('td', { class: 'name' }, name), ...cells));
   };
   const atPeak = points.find(point => point.event === peak.event)?.bands ?? [];
-  const bands = atPeak.map((bytes, band) => ({ bytes, band })).sort((a, b) => b.bytes - a.bytes);
+  const bands = atPeak.map((bytes, band) => ({ bytes, band })).filter(row => row.bytes).sort((a, b) => b.bytes - a.bytes);
   for (const { bytes, band } of bands) addRow('tags', label(data.bands[band], colour(band)), bytes);
   for (const { bytes, tag, band, line, freed_line } of peak.largest) {
     addRow('buffers', label(tag, colour(band)), bytes, count(line), freed_line ? count(freed_line) : 'not freed');
