@@ -48,7 +48,9 @@ impl Timeline {
             unsafe { self.device.raw.wait_semaphores(&info, u64::MAX) }.map(|()| 0)
         };
         // A wait may succeed on a lost device, so only the counter says that the work was done.
-        self.advance("vkWaitSemaphores", value, wait).and_then(|_| self.poll(value)).map(drop)
+        self.advance("vkWaitSemaphores", value, wait)?;
+        let is_reached = self.poll(value)? >= value;
+        self.unless_lost("vkWaitSemaphores", || is_reached.then_some(()).ok_or(vk::Result::ERROR_DEVICE_LOST))
     }
 
     fn advance(

@@ -24,6 +24,8 @@ pub struct Driver {
     pub memory_types: HashMap<u64, u32>,
     /// The value of every semaphore.
     pub counter: u64,
+    /// Waits succeed, and finish no work.
+    pub is_stuck: bool,
     last_handle: u64,
     last_buffer_bytes: u64,
     mappings: Vec<Vec<u8>>,
@@ -159,7 +161,9 @@ functions! { d;
     vkCreateSemaphore(_: Ptr, _: Ptr, _: Ptr, out: *mut vk::Semaphore) -> vk::Result { out.write(d.make(1)); }
     vkDestroySemaphore(_: Ptr, _: u64, _: Ptr) { d.live_objects -= 1; }
     vkWaitSemaphores(_: Ptr, info: &vk::SemaphoreWaitInfo, _: u64) -> vk::Result {
-        d.counter = d.counter.max(*info.p_values);
+        if !d.is_stuck {
+            d.counter = d.counter.max(*info.p_values);
+        }
     }
     vkGetSemaphoreCounterValue(_: Ptr, _: u64, out: *mut u64) -> vk::Result { out.write(d.counter); }
 }

@@ -132,7 +132,8 @@ fn a_turn_whose_closing_barrier_fails_is_closed_by_the_next_wait() {
 fn a_lost_device_stays_lost() {
     let by_status = || fail("vkWaitSemaphores", 1, vk::Result::ERROR_DEVICE_LOST);
     let by_counter = || driver(|driver| driver.counter = u64::MAX);
-    for lose in [by_status, by_counter] {
+    let silently = || driver(|driver| driver.is_stuck = true);
+    for lose in [by_status, by_counter, silently] {
         let card = card();
         let mut buffer = card.alloc(4).unwrap();
         buffer.fill(0, 4, 1).unwrap();
