@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use highwater_core::backend::{
     DriverResult, PinnedApi, PinnedSpan, Properties, RawAllocation, RawEvent, RawPinned, RawStream, Span,
 };
-use highwater_core::{AttrValue, DeviceApi, DeviceAttr, MemoryKind, Reading};
+use highwater_core::{AttrValue, DeviceApi, DeviceAttr, DriverError, DriverErrorKind, MemoryKind, Reading};
 use opencl3::command_queue::finish;
 use opencl3::event::release_event;
 use opencl3::memory::release_mem_object;
@@ -31,12 +31,14 @@ pub(crate) struct OpenCl {
     properties: Properties,
     context: OnceLock<Context>,
     last_stream: AtomicU64,
+    held_bytes: AtomicU64,
 }
 
 impl OpenCl {
     pub fn new(hardware: Hardware, context: Option<Context>) -> Self {
         let context = context.map_or_else(OnceLock::new, OnceLock::from);
-        Self { properties: hardware.properties(), hardware, context, last_stream: AtomicU64::new(0) }
+        let (last_stream, held_bytes) = Default::default();
+        Self { properties: hardware.properties(), hardware, context, last_stream, held_bytes }
     }
 
     /// A failure is not kept, since a full card may have room later. Of two made at once, one is dropped.
@@ -49,6 +51,20 @@ impl OpenCl {
 
     fn queue(&self) -> DriverResult<&Owned> {
         Ok(&self.context()?.queue)
+    }
+
+    /// Some drivers, AMD's among them, move what does not fit to the host's memory and do not
+    /// refuse. Counting makes a full card show.
+    fn claim(&self, bytes: u64) -> DriverResult<()> {
+        let room = if self.properties.overcommits { u64::MAX } else { self.hardware.total_bytes()? };
+        let add = |held: u64| held.checked_add(bytes).filter(|sum| *sum <= room);
+        self.held_bytes.try_update(Ordering::Relaxed, Ordering::Relaxed, add).map(drop).map_err(|_| {
+            DriverError::new(DriverErrorKind::OutOfMemory, "clCreateBuffer", "the device's global memory is full")
+        })
+    }
+
+    fn release(&self, bytes: u64) {
+        self.held_bytes.fetch_sub(bytes, Ordering::Relaxed);
     }
 }
 
@@ -67,12 +83,14 @@ unsafe impl DeviceApi for OpenCl {
     }
 
     fn alloc(&self, bytes: u64) -> DriverResult<RawAllocation> {
-        memory::alloc(self.context()?, bytes)
+        let context = self.context()?;
+        self.claim(bytes)?;
+        memory::alloc(context, bytes).inspect_err(|_| self.release(bytes))
     }
 
-    unsafe fn free(&self, allocation: RawAllocation, _bytes: u64) -> DriverResult<()> {
+    unsafe fn free(&self, allocation: RawAllocation, bytes: u64) -> DriverResult<()> {
         // SAFETY: the handle holds a reference, and is spent.
-        check("clReleaseMemObject", unsafe { release_mem_object(object(allocation.0)) })
+        check("clReleaseMemObject", unsafe { release_mem_object(object(allocation.0)) }).map(|()| self.release(bytes))
     }
 
     unsafe fn write(&self, _: RawStream, dst: Span, src: &[u8]) -> DriverResult<()> {

@@ -1,8 +1,9 @@
 //! A test double for an OpenCL library, which the tests build with `rustc` alone. It runs no command.
 //!
 //! `DOUBLE_PLATFORMS` lists its platforms: `broken` and `empty` have no device, and each other name
-//! has one. A device holds 64 MiB, and finds a buffer's memory only on first use. `nvidia` refuses
-//! that use when it is queued, and the others when it is waited for.
+//! has one. A device holds 64 MiB, of which others have taken 16, and finds a buffer's memory only on
+//! first use. `nvidia` refuses that use when it is queued, `evicting` never, and the others when it is
+//! waited for.
 #![allow(non_snake_case)]
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -11,7 +12,7 @@ const TOTAL: usize = 64 << 20;
 const ALLOCATION_FAILURE: i32 = -4;
 const INVALID_VALUE: i32 = -30;
 
-static USED: AtomicUsize = AtomicUsize::new(0);
+static USED: AtomicUsize = AtomicUsize::new(16 << 20);
 
 /// Platforms, devices, contexts and queues are all a place in the list, from 1.
 type Id = usize;
@@ -143,7 +144,7 @@ unsafe extern "C" fn clEnqueueWriteBuffer(
     _: usize,
     event: *mut *mut i32,
 ) -> i32 {
-    if !mem.is_resident && USED.load(Relaxed) + mem.size <= TOTAL {
+    if !mem.is_resident && (USED.load(Relaxed) + mem.size <= TOTAL || name(queue) == "evicting") {
         USED.fetch_add(mem.size, Relaxed);
         mem.is_resident = true;
     }

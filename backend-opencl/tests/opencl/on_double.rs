@@ -21,6 +21,7 @@ const CASES: &[(&str, &str, fn())] = &[
     ("failing_platform_hides_no_other", "broken nvidia old empty integrated", lists_the_rest),
     ("lazy_buffer_refused_when_queued_fails_in_alloc", "nvidia", runs_out_in_alloc),
     ("lazy_buffer_refused_when_run_fails_in_alloc", "amd", runs_out_in_alloc),
+    ("full_card_refuses_though_its_driver_would_not", "evicting", runs_out_at_the_total),
     ("nvidia_extension_gives_its_attributes", "nvidia", nvidia_attributes),
     ("amd_extension_gives_its_attributes", "amd", amd_attributes),
     ("khronos_extensions_identify_an_integrated_card", "integrated", khronos_attributes),
@@ -85,10 +86,19 @@ fn lists_the_rest() {
 fn runs_out_in_alloc() {
     let device = device();
     let first = device.alloc(40 << 20).unwrap();
-    assert!(matches!(device.alloc(40 << 20), Err(Error::OutOfMemory(_))));
+    // Within the total, so that it is the driver that refuses.
+    assert!(matches!(device.alloc(24 << 20), Err(Error::OutOfMemory(_))));
     assert!(matches!(device.alloc(50 << 20), Err(Error::TooLarge { .. })));
     assert_eq!(device.bytes_in_use(), 40 << 20);
     device.alloc(1024).unwrap();
+    drop(first);
+    device.alloc(40 << 20).unwrap();
+}
+
+fn runs_out_at_the_total() {
+    let device = device();
+    let [first, _second] = [40 << 20, 24 << 20].map(|bytes| device.alloc(bytes).unwrap());
+    assert!(matches!(device.alloc(1), Err(Error::OutOfMemory(_))));
     drop(first);
     device.alloc(40 << 20).unwrap();
 }
