@@ -1,0 +1,48 @@
+"""One device API over CUDA, Vulkan, OpenCL, ROCm and the CPU.
+
+It answers three questions: will it fit, what holds the memory, and why did it run out.
+"""
+
+from . import torch as torch
+from ._native import Array, Device, Direct, History, PeakScope, Pool, Sim, device, devices, unavailable
+from ._native import __version__ as __version__
+from ._numpy import array, empty, zeros
+from ._records import (
+    BlockStats,
+    ByKind,
+    Error,
+    Fit,
+    OutOfMemoryError,
+    PartStats,
+    PoolStats,
+    Reading,
+    Stats,
+    TagStats,
+)
+
+# Without `torch`, which a star import would put in place of PyTorch.
+__all__ = [
+    "Array",
+    "BlockStats",
+    "ByKind",
+    "Device",
+    "Direct",
+    "Error",
+    "Fit",
+    "History",
+    "OutOfMemoryError",
+    "PartStats",
+    "PeakScope",
+    "Pool",
+    "PoolStats",
+    "Reading",
+    "Sim",
+    "Stats",
+    "TagStats",
+    "array",
+    "device",
+    "devices",
+    "empty",
+    "unavailable",
+    "zeros",
+]

@@ -1,0 +1,119 @@
+"""The figures that the extension module returns, and its exceptions."""
+
+from typing import NamedTuple, TypedDict
+
+
+class Reading(NamedTuple):
+    """How much memory a device has and can still give, and where those figures came from."""
+
+    total_bytes: int
+    available_bytes: int | None
+    source: str
+    borrowed_from: str | None
+    is_estimate: bool
+    is_host_memory: bool
+
+
+class Fit(NamedTuple):
+    """Whether buffers would fit, or `None` if nothing says. It is true only if they do."""
+
+    fits: bool | None
+    shortfall_bytes: int | None
+    cause: str | None
+
+    def __bool__(self) -> bool:
+        return self.fits is True
+
+
+class ByKind(NamedTuple):
+    """Bytes for each kind of memory."""
+
+    device: int
+    host: int
+    pinned_host: int
+    unified: int
+
+
+class TagStats(NamedTuple):
+    """The bytes of one tag."""
+
+    allocated_bytes: int
+    peak_allocated_bytes: int
+
+
+class Stats(TypedDict):
+    """A device's totals at one instant, over direct and pooled memory alike."""
+
+    requested_bytes: int
+    allocated_bytes: int
+    reserved_bytes: int
+    idle_bytes: int
+    awaiting_bytes: int
+    peak_requested_bytes: int
+    peak_allocated_bytes: int
+    peak_reserved_bytes: int
+    allocated_by_kind: ByKind
+    reserved_by_kind: ByKind
+    external_by_kind: ByKind
+    allocations: int
+    frees: int
+    driver_calls: int
+    retries: int
+    failures: int
+    pages_moved: int
+    eagerly_freed_bytes: int
+    leaked_bytes: int
+
+
+class BlockStats(TypedDict):
+    """A driver allocation of a pool, or a run of adjacent pages."""
+
+    size_bytes: int
+    allocated_bytes: int
+    stream: int | None
+
+
+class PartStats(TypedDict):
+    """The common or the persistent part of a pool."""
+
+    block_unit_bytes: int
+    allocated_bytes: int
+    reserved_bytes: int
+    blocks: list[BlockStats]
+
+
+class PoolStats(TypedDict):
+    """One pool at one instant."""
+
+    backing: str
+    limit_bytes: int | None
+    allocated_bytes: int
+    reserved_bytes: int
+    idle_bytes: int
+    awaiting_bytes: int
+    stranded_bytes: int
+    largest_free_bytes: int
+    pages_moved: int
+    eagerly_freed_bytes: int
+    common: PartStats
+    persistent: PartStats
+
+
+class Error(RuntimeError):
+    """A backend is missing, lacks what the call needs, or its driver failed."""
+
+    __module__ = "highwater"
+
+
+class OutOfMemoryError(MemoryError):
+    """The memory is not there now. The message is a report of what holds it."""
+
+    __module__ = "highwater"
+
+    device: str
+    requested_bytes: int
+    cause: str
+    shortfall_bytes: int | None
+    stats: Stats
+    largest_tags: dict[str, TagStats]
+    reading: Reading | None

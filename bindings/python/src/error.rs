@@ -1,0 +1,37 @@
+//! From highwater's errors to Python's exceptions.
+
+use highwater::{Error, OutOfMemory};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+use crate::records::{self, class};
+
+/// Runs a call that may be long with the GIL released, and raises its error.
+pub fn run<T: Send>(py: Python<'_>, call: impl FnOnce() -> highwater::Result<T> + Send) -> PyResult<T> {
+    py.detach(call).map_err(|error| exception(py, error))
+}
+
+pub fn exception(py: Python<'_>, error: Error) -> PyErr {
+    let made = match &error {
+        Error::OutOfMemory(report) => out_of_memory(py, report),
+        Error::Unavailable(_)
+        | Error::Unsupported { .. }
+        | Error::TooManyAllocations { .. }
+        | Error::Forked { .. }
+        | Error::Driver { .. } => class(py, "Error").and_then(|class| class.call1((error.to_string(),))),
+        _ => return PyValueError::new_err(error.to_string()),
+    };
+    made.map_or_else(|failure| failure, PyErr::from_value)
+}
+
+fn out_of_memory<'py>(py: Python<'py>, report: &OutOfMemory) -> PyResult<Bound<'py, PyAny>> {
+    let error = class(py, "OutOfMemoryError")?.call1((report.to_string(),))?;
+    error.setattr("device", &report.device)?;
+    error.setattr("requested_bytes", report.requested_bytes)?;
+    error.setattr("cause", report.cause.name())?;
+    error.setattr("shortfall_bytes", report.shortfall_bytes)?;
+    error.setattr("stats", records::stats(py, &report.stats)?)?;
+    error.setattr("largest_tags", records::tags(py, &report.largest_tags)?)?;
+    error.setattr("reading", report.reading.as_ref().map(|reading| records::reading(py, reading)).transpose()?)?;
+    Ok(error)
+}

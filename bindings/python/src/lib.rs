@@ -1,0 +1,52 @@
+//! The extension module `highwater._native`. Its types are declared in `_native.pyi`.
+//!
+//! Every class is frozen, so threads share objects freely. A call that may reach a driver or wait
+//! for another thread first releases the GIL, and so does a drop.
+
+mod array;
+mod detached;
+mod device;
+mod dlpack;
+mod error;
+mod history;
+mod pool;
+mod records;
+mod scope;
+mod sim;
+#[cfg(target_os = "linux")]
+mod torch;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use pyo3::prelude::*;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[pymodule]
+mod _native {
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::array::{Array, bfloat16_from, empty, from_bytes, zeros};
+    #[pymodule_export]
+    use crate::device::{Device, Direct, devices, open, unavailable};
+    #[pymodule_export]
+    use crate::history::History;
+    #[pymodule_export]
+    use crate::pool::Pool;
+    #[pymodule_export]
+    use crate::scope::PeakScope;
+    #[pymodule_export]
+    use crate::sim::Sim;
+    #[cfg(target_os = "linux")]
+    #[pymodule_export]
+    use crate::torch::{torch_configure, torch_pool, torch_swap_tag};
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+        crate::device::add_attributes(module.py())
+    }
+}

@@ -1,0 +1,63 @@
+"""What several test modules share."""
+
+import subprocess
+from contextlib import contextmanager
+from ctypes import byref, c_size_t, c_uint64, c_void_p, create_string_buffer
+from pathlib import Path
+
+MIB = 1 << 20
+DTYPES = ["bool", "float16", "float32", "float64"] + [f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)]
+
+
+def compile_library(source, folder, *arguments):
+    library = folder / "library.so"
+    command = ["c++", "-shared", "-fPIC", "-Wall", "-Werror", Path(__file__).with_name(source), "-o", library]
+    subprocess.run([*command, *arguments], check=True)
+    return library
+
+
+class Driver:
+    """A user's own calls to the CUDA test double, whose work runs only when something waits for it."""
+
+    def __init__(self, device, library):
+        self.device, self.library = device, library
+
+    def call(self, name, *arguments):
+        assert getattr(self.library, name)(*arguments) == 0, name
+
+    @contextmanager
+    def on(self, ordinal):
+        context = c_void_p()
+        self.call("cuDevicePrimaryCtxRetain", byref(context), ordinal)
+        self.call("cuCtxPushCurrent_v2", context)
+        yield
+        self.call("cuCtxPopCurrent_v2", None)
+
+    def create_stream(self, ordinal=0):
+        stream = c_void_p()
+        with self.on(ordinal):
+            self.call("cuStreamCreate", byref(stream), 1)
+        return stream.value
+
+    def destroy_stream(self, stream):
+        self.call("cuStreamDestroy_v2", c_void_p(stream))
+
+    def fill(self, address, size, byte, stream, ordinal=0):
+        with self.on(ordinal):
+            self.call("cuMemsetD8Async", c_uint64(address), byte, c_size_t(size), c_void_p(stream))
+
+    def start_read(self, address, size, stream, ordinal=0):
+        """The result must be kept until the stream has run."""
+        out = create_string_buffer(size)
+        with self.on(ordinal):
+            self.call("cuMemcpyDtoHAsync_v2", out, c_uint64(address), c_size_t(size), c_void_p(stream))
+        return out
+
+    def sync(self, stream, ordinal=0):
+        with self.on(ordinal):
+            self.call("cuStreamSynchronize", c_void_p(stream))
+
+    def read(self, address, size, stream):
+        out = self.start_read(address, size, stream)
+        self.sync(stream)
+        return out.raw
