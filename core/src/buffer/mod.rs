@@ -141,7 +141,7 @@ impl Drop for Buffer {
     #[inline]
     fn drop(&mut self) {
         match &self.home.source {
-            Source::Pool(outlet) if self.extras.get().is_none() && !self.is_empty() && self.device().is_ours() => {
+            Source::Pool(outlet) if self.extras.get().is_none() && !self.is_empty() && outlet.device().is_ours() => {
                 outlet.free(self.node, self.holder())
             }
             _ => self.free_slowly(),

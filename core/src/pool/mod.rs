@@ -173,7 +173,7 @@ impl Pool {
     /// The device that holds the memory.
     #[inline]
     pub fn device(&self) -> &Device {
-        self.home.stream.device()
+        self.outlet.device()
     }
 
     /// The home stream of this handle's buffers.

@@ -96,6 +96,11 @@ impl Shared {
 }
 
 impl Outlet {
+    #[inline]
+    pub(crate) fn device(&self) -> &Device {
+        &self.pool.device
+    }
+
     /// Places `bytes`, a multiple of the alignment.
     #[inline]
     pub(super) fn alloc(&self, bytes: u64, holder: Holder) -> Result<(NodeId, Span)> {

@@ -34,7 +34,9 @@ pub enum State {
     Awaiting,
 }
 
+/// One to a cache line, which also makes its place a shift of its id.
 #[derive(Clone, Copy, Debug, Default)]
+#[repr(align(64))]
 pub struct Node {
     pub offset: u64,
     pub bytes: u64,
@@ -129,12 +131,22 @@ impl Placement {
     #[inline]
     fn search(&self, shelf: u32, bytes: u64, look: usize) -> Option<NodeId> {
         let (bins, class) = (&self.shelves[shelf as usize], Class::of(bytes));
-        let in_class = self.chain(bins.head(class), |node| node.older).take(look).find(|&id| self[id].bytes >= bytes);
-        in_class.or_else(|| bins.above(class).map(|class| bins.head(class)))
+        // Written out, since `chain` would load a link more than is needed.
+        let mut id = bins.head(class);
+        for _ in 0..look {
+            if id == NodeId::NONE {
+                break;
+            }
+            if self[id].bytes >= bytes {
+                return Some(id);
+            }
+            id = self[id].older;
+        }
+        bins.above(class).map(|class| bins.head(class))
     }
 
     /// Takes a free range off its shelf.
-    #[inline]
+    #[inline(always)]
     pub fn claim(&mut self, id: NodeId) {
         let node = &mut self[id];
         node.state = State::Claimed;
