@@ -48,7 +48,7 @@ unsafe impl DeviceApi for Cpu {
         Ok(reading)
     }
 
-    fn alloc(&self, bytes: u64) -> DriverResult<RawAllocation> {
+    unsafe fn alloc(&self, bytes: u64) -> DriverResult<RawAllocation> {
         Ok(RawAllocation(memory::handle(memory::alloc(bytes)?.as_ptr())))
     }
 
@@ -135,7 +135,7 @@ unsafe impl DeviceApi for Cpu {
 
 // SAFETY: this is ordinary memory, aligned to 64 bytes, and a copy has finished when its call returns.
 unsafe impl PinnedApi for Cpu {
-    fn alloc_pinned(&self, bytes: u64) -> DriverResult<(RawPinned, NonNull<u8>)> {
+    unsafe fn alloc_pinned(&self, bytes: u64) -> DriverResult<(RawPinned, NonNull<u8>)> {
         memory::alloc(bytes).map(|start| (RawPinned(memory::handle(start.as_ptr())), start))
     }
 

@@ -90,7 +90,7 @@ unsafe impl PageApi for Pages {
         Ok(GRANULARITY_BYTES as u64)
     }
 
-    fn reserve(&self, bytes: u64) -> DriverResult<RawAllocation> {
+    unsafe fn reserve(&self, bytes: u64) -> DriverResult<RawAllocation> {
         let len = bytes as usize;
         // SAFETY: the kernel picks the place.
         let padded = unsafe { map_nothing(ptr::null_mut(), len.saturating_add(GRANULARITY_BYTES), 0) };
@@ -112,7 +112,7 @@ unsafe impl PageApi for Pages {
         check("munmap", unsafe { libc::munmap(memory::pointer(range.0, 0).cast(), bytes as usize) })
     }
 
-    fn create_page(&self, _bytes: u64) -> DriverResult<RawPage> {
+    unsafe fn create_page(&self, _bytes: u64) -> DriverResult<RawPage> {
         // Like all of the CPU's memory, the page takes RAM as it is written.
         Ok(RawPage(memory::handle(Box::into_raw(Box::<Page>::default()).cast())))
     }

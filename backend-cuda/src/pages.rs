@@ -57,7 +57,7 @@ unsafe impl PageApi for Cuda {
         Ok(out(|bytes| unsafe { calls.granularity.run((bytes, &properties, minimum)) })? as u64)
     }
 
-    fn reserve(&self, bytes: u64) -> DriverResult<RawAllocation> {
+    unsafe fn reserve(&self, bytes: u64) -> DriverResult<RawAllocation> {
         let (calls, bytes) = (self.page_calls()?, usize::try_from(bytes).unwrap_or(usize::MAX));
         // SAFETY: the driver writes one device pointer. Alignment 0 asks for its granularity.
         self.within(|| out(|start| unsafe { calls.reserve.run((start, bytes, 0, 0, 0)) })).map(RawAllocation)
@@ -68,7 +68,7 @@ unsafe impl PageApi for Cuda {
         self.within(|| unsafe { self.page_calls()?.unreserve.run((range.0, bytes as usize)) })
     }
 
-    fn create_page(&self, bytes: u64) -> DriverResult<RawPage> {
+    unsafe fn create_page(&self, bytes: u64) -> DriverResult<RawPage> {
         let (calls, bytes) = (self.page_calls()?, usize::try_from(bytes).unwrap_or(usize::MAX));
         let properties = self.page_properties();
         // SAFETY: the driver reads the properties, and writes one handle.

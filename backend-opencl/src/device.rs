@@ -82,7 +82,7 @@ unsafe impl DeviceApi for OpenCl {
         Ok(Reading::new("CL_DEVICE_GLOBAL_MEM_SIZE", self.hardware.total_bytes()?, None))
     }
 
-    fn alloc(&self, bytes: u64) -> DriverResult<RawAllocation> {
+    unsafe fn alloc(&self, bytes: u64) -> DriverResult<RawAllocation> {
         let context = self.context()?;
         self.claim(bytes)?;
         memory::alloc(context, bytes).inspect_err(|_| self.release(bytes))
@@ -165,7 +165,7 @@ unsafe impl DeviceApi for OpenCl {
 
 // SAFETY: a mapping is checked for alignment and lasts until it is freed, and copies go through the one queue.
 unsafe impl PinnedApi for OpenCl {
-    fn alloc_pinned(&self, bytes: u64) -> DriverResult<(RawPinned, NonNull<u8>)> {
+    unsafe fn alloc_pinned(&self, bytes: u64) -> DriverResult<(RawPinned, NonNull<u8>)> {
         Pinned::alloc(self.context()?, bytes)
     }
 

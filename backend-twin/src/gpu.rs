@@ -92,7 +92,7 @@ unsafe impl<V: Vendor> DeviceApi for Gpu<V> {
         self.vendor.memory()
     }
 
-    fn alloc(&self, bytes: u64) -> DriverResult<RawAllocation> {
+    unsafe fn alloc(&self, bytes: u64) -> DriverResult<RawAllocation> {
         let bytes = usize::try_from(bytes).unwrap_or(usize::MAX);
         // SAFETY: the driver writes one device pointer.
         out(|pointer| unsafe { self.run(&self.calls().mem_alloc, (pointer, bytes)) }).map(RawAllocation)

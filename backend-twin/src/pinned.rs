@@ -22,7 +22,7 @@ fn host_pointer(span: PinnedSpan) -> *mut c_void {
 // SAFETY: both drivers give ordinary cached memory that is aligned as device memory is, and their
 // asynchronous copies from and to it run in stream order.
 unsafe impl<V: Vendor> PinnedApi for Gpu<V> {
-    fn alloc_pinned(&self, bytes: u64) -> DriverResult<(RawPinned, NonNull<u8>)> {
+    unsafe fn alloc_pinned(&self, bytes: u64) -> DriverResult<(RawPinned, NonNull<u8>)> {
         let bytes = usize::try_from(bytes).unwrap_or(usize::MAX);
         // SAFETY: the driver writes one pointer.
         let start = out(|start| unsafe { self.run(&self.calls().host_alloc, (start, bytes, HOST_ALLOC_PORTABLE)) })?;

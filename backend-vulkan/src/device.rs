@@ -90,7 +90,7 @@ unsafe impl DeviceApi for VulkanDevice {
         Ok(reading)
     }
 
-    fn alloc(&self, bytes: u64) -> DriverResult<RawAllocation> {
+    unsafe fn alloc(&self, bytes: u64) -> DriverResult<RawAllocation> {
         Ok(RawAllocation(Block::on_device(&self.context()?.device, bytes)?.into_handle()))
     }
 
@@ -183,7 +183,7 @@ unsafe fn pinned_at(span: PinnedSpan) -> At {
 // SAFETY: Vulkan aligns mappings to at least 64 bytes. The memory is coherent, so a submission shows
 // the device the host's writes, and the barrier that ends it shows the host the device's.
 unsafe impl PinnedApi for VulkanDevice {
-    fn alloc_pinned(&self, bytes: u64) -> DriverResult<(RawPinned, NonNull<u8>)> {
+    unsafe fn alloc_pinned(&self, bytes: u64) -> DriverResult<(RawPinned, NonNull<u8>)> {
         let (block, start) = Block::on_host(&self.context()?.device, bytes)?;
         Ok((RawPinned(block.into_handle()), start))
     }

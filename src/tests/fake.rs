@@ -58,7 +58,7 @@ unsafe impl DeviceApi for Fake {
         if self.is_broken { refuse() } else { Ok(reading) }
     }
 
-    fn alloc(&self, _: u64) -> DriverResult<RawAllocation> {
+    unsafe fn alloc(&self, _: u64) -> DriverResult<RawAllocation> {
         refuse()
     }
 

@@ -18,7 +18,8 @@ fn with_range(test: impl FnOnce(&Range<'_>)) {
     let _alone = ALONE.lock();
     let api = api();
     let api = api.pages().unwrap();
-    let start = api.reserve(512 << 30).unwrap();
+    // SAFETY: the size is a whole number of pages.
+    let start = unsafe { api.reserve(512 << 30) }.unwrap();
     assert_eq!(start.0 % api.granularity_bytes().unwrap(), 0);
     test(&Range { api, start });
     // SAFETY: nothing uses the range any more.
@@ -52,7 +53,8 @@ impl Range<'_> {
     }
 
     fn map_new(&self, slot: u64) -> RawPage {
-        self.map(slot, self.api.create_page(PAGE).unwrap())
+        // SAFETY: the size is a whole number of pages.
+        self.map(slot, unsafe { self.api.create_page(PAGE) }.unwrap())
     }
 
     fn destroy(&self, slot: u64, page: RawPage) {
@@ -174,5 +176,6 @@ fn more_pages_can_move_than_a_process_has_mappings() {
 
 #[test]
 fn range_beyond_the_address_space_is_refused() {
-    assert_eq!(api().pages().unwrap().reserve(1 << 62).unwrap_err().kind, DriverErrorKind::OutOfMemory);
+    // SAFETY: the size is a whole number of pages.
+    assert_eq!(unsafe { api().pages().unwrap().reserve(1 << 62) }.unwrap_err().kind, DriverErrorKind::OutOfMemory);
 }

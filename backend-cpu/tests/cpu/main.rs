@@ -48,7 +48,8 @@ fn new_buffers_are_aligned_and_zeroed() {
 #[test]
 fn refused_allocation_is_an_error_and_not_an_abort() {
     for bytes in [1 << 60, u64::MAX] {
-        assert_eq!(api().alloc(bytes).unwrap_err().kind, DriverErrorKind::OutOfMemory);
+        // SAFETY: the size is above zero.
+        assert_eq!(unsafe { api().alloc(bytes) }.unwrap_err().kind, DriverErrorKind::OutOfMemory);
     }
 }
 

@@ -101,7 +101,7 @@ unsafe impl DeviceApi for Toy {
         Ok(Reading::new("toy", TOTAL, Some(self.available())))
     }
 
-    fn alloc(&self, bytes: u64) -> DriverResult<RawAllocation> {
+    unsafe fn alloc(&self, bytes: u64) -> DriverResult<RawAllocation> {
         let handle = self.next_handle();
         let mut state = self.state();
         if state.taken_bytes + bytes > TOTAL {

@@ -38,7 +38,7 @@ pub unsafe trait DeviceApi: Any + Send + Sync {
 
     /// Allocates `bytes`. A lack of memory must show here and not on first use, as
     /// [`DriverErrorKind::OutOfMemory`]. No work may be left queued on the allocation.
-    fn alloc(&self, bytes: u64) -> DriverResult<RawAllocation>;
+    unsafe fn alloc(&self, bytes: u64) -> DriverResult<RawAllocation>;
 
     /// Gives an allocation of `bytes` back. The handle is spent even if this fails.
     unsafe fn free(&self, allocation: RawAllocation, bytes: u64) -> DriverResult<()>;

@@ -20,13 +20,13 @@ pub unsafe trait PageApi: Send + Sync {
     fn granularity_bytes(&self) -> DriverResult<u64>;
 
     /// Reserves addresses with no memory behind them.
-    fn reserve(&self, bytes: u64) -> DriverResult<RawAllocation>;
+    unsafe fn reserve(&self, bytes: u64) -> DriverResult<RawAllocation>;
 
     /// Gives back a range of `bytes` in which nothing is mapped.
     unsafe fn unreserve(&self, range: RawAllocation, bytes: u64) -> DriverResult<()>;
 
     /// Takes `bytes` of physical memory.
-    fn create_page(&self, bytes: u64) -> DriverResult<RawPage>;
+    unsafe fn create_page(&self, bytes: u64) -> DriverResult<RawPage>;
 
     /// Gives back a page of `bytes` that is not mapped. The handle is spent even if this fails.
     unsafe fn destroy_page(&self, page: RawPage, bytes: u64) -> DriverResult<()>;

@@ -20,7 +20,7 @@ use super::{DriverResult, PinnedSpan, RawPinned, RawStream, Span};
 #[allow(clippy::missing_safety_doc, clippy::missing_errors_doc, reason = "stated once, above")]
 pub unsafe trait PinnedApi: Send + Sync {
     /// Allocates `bytes`, which need not be initialised.
-    fn alloc_pinned(&self, bytes: u64) -> DriverResult<(RawPinned, NonNull<u8>)>;
+    unsafe fn alloc_pinned(&self, bytes: u64) -> DriverResult<(RawPinned, NonNull<u8>)>;
 
     /// Gives an allocation of `bytes` back. The handle is spent even if this fails.
     unsafe fn free_pinned(&self, allocation: RawPinned, bytes: u64) -> DriverResult<()>;

@@ -59,9 +59,11 @@ impl Device {
         Error::TooManyAllocations { device: self.id().to_owned(), max }
     }
 
+    /// `bytes` is above zero, here and in [`Self::driver_pin`].
     pub(crate) fn driver_alloc(&self, bytes: u64) -> Result<RawAllocation, Refusal> {
         let api = self.api()?;
-        self.in_slot(|| api.alloc(bytes))
+        // SAFETY: empty buffers never get here, and sizes are within the cap.
+        self.in_slot(|| unsafe { api.alloc(bytes) })
     }
 
     /// # Safety
@@ -82,7 +84,8 @@ impl Device {
     pub(crate) fn driver_pin(&self, bytes: u64) -> Result<(RawPinned, NonNull<u8>), Refusal> {
         let api = self.pinned_api()?;
         let len = isize::try_from(bytes).map_err(|_| Refusal::Full)?.unsigned_abs();
-        let (raw, pointer) = self.in_slot(|| api.alloc_pinned(bytes))?;
+        // SAFETY: empty buffers never get here.
+        let (raw, pointer) = self.in_slot(|| unsafe { api.alloc_pinned(bytes) })?;
         // SAFETY: the allocation is new, and valid for writes of `len` bytes.
         unsafe { pointer.write_bytes(0, len) };
         self.books().ledger.pinned.reserved_bytes += bytes;

@@ -187,9 +187,11 @@ impl OutOfMemory {
         let missing = self.shortfall_bytes.map_or_else(|| "some memory".to_owned(), |bytes| Bytes(bytes).to_string());
         let own_idle = self.pool.map_or(0, |pool| pool.reserved_bytes - pool.allocated_bytes);
         let can_free = self.shortfall_bytes.is_none_or(|bytes| bytes <= self.stats.reserved_bytes);
+        let can_grow =
+            self.pool.zip(self.available_bytes()).is_none_or(|(pool, available)| pool.growth_bytes <= available);
         match self.cause {
-            Cause::Limit if can_free => write!(f, "raise the limit, or free {missing}"),
-            Cause::Limit => write!(f, "raise the limit by {missing}"),
+            Cause::Limit if can_grow && can_free => write!(f, "raise the limit, or free {missing}"),
+            Cause::Limit if can_grow => write!(f, "raise the limit by {missing}"),
             Cause::Fragmentation => {
                 write!(f, "make room for {missing} more, or keep long-lived buffers in the persistent part alone")
             }

@@ -61,7 +61,7 @@ unsafe impl DeviceApi for SimApi {
         Ok(Reading::new("simulation", self.settings.capacity_bytes, self.available_bytes()))
     }
 
-    fn alloc(&self, bytes: u64) -> DriverResult<RawAllocation> {
+    unsafe fn alloc(&self, bytes: u64) -> DriverResult<RawAllocation> {
         self.enter("alloc")?.alloc(bytes)
     }
 
@@ -151,7 +151,7 @@ unsafe impl PageApi for SimApi {
         Ok(self.settings.properties.granularity_bytes)
     }
 
-    fn reserve(&self, bytes: u64) -> DriverResult<RawAllocation> {
+    unsafe fn reserve(&self, bytes: u64) -> DriverResult<RawAllocation> {
         Ok(self.enter("reserve")?.reserve(bytes))
     }
 
@@ -159,7 +159,7 @@ unsafe impl PageApi for SimApi {
         self.enter("unreserve")?.free(range, bytes)
     }
 
-    fn create_page(&self, bytes: u64) -> DriverResult<RawPage> {
+    unsafe fn create_page(&self, bytes: u64) -> DriverResult<RawPage> {
         self.enter("create_page")?.create_page(bytes)
     }
 
@@ -182,7 +182,7 @@ fn pinned_layout(bytes: u64) -> Option<Layout> {
 
 // SAFETY: pinned memory is ordinary memory, whose address is its handle.
 unsafe impl PinnedApi for SimApi {
-    fn alloc_pinned(&self, bytes: u64) -> DriverResult<(RawPinned, NonNull<u8>)> {
+    unsafe fn alloc_pinned(&self, bytes: u64) -> DriverResult<(RawPinned, NonNull<u8>)> {
         drop(self.enter("alloc_pinned")?);
         // SAFETY: the size is above zero.
         let start = pinned_layout(bytes.max(1)).and_then(|layout| NonNull::new(unsafe { alloc::alloc(layout) }));

@@ -38,7 +38,7 @@ unsafe impl DeviceApi for Stage {
 
     answers! {
         fn memory() -> Reading = Reading::new("rehearsal", u64::MAX, None);
-        fn alloc(u64) -> RawAllocation = RawAllocation(0);
+        unsafe fn alloc(u64) -> RawAllocation = RawAllocation(0);
         unsafe fn free(RawAllocation, u64) -> () = ();
         unsafe fn write(RawStream, Span, &[u8]) -> () = ();
         unsafe fn read(RawStream, Span, &mut [u8]) -> () = ();
@@ -60,9 +60,9 @@ unsafe impl DeviceApi for Stage {
 unsafe impl PageApi for Stage {
     answers! {
         fn granularity_bytes() -> u64 = 1;
-        fn reserve(u64) -> RawAllocation = RawAllocation(0);
+        unsafe fn reserve(u64) -> RawAllocation = RawAllocation(0);
         unsafe fn unreserve(RawAllocation, u64) -> () = ();
-        fn create_page(u64) -> RawPage = RawPage(0);
+        unsafe fn create_page(u64) -> RawPage = RawPage(0);
         unsafe fn destroy_page(RawPage, u64) -> () = ();
         unsafe fn map(Span, RawPage) -> () = ();
         unsafe fn unmap(Span, RawPage) -> () = ();

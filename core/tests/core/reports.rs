@@ -15,6 +15,12 @@ fn the_limit_is_named_with_the_holders_and_the_cure() {
 }
 
 #[test]
+fn a_higher_limit_is_not_suggested_where_the_device_is_too_small_too() {
+    let text = report(limited(&Sim::new(3 * GIB), Backing::Pages, 2 * GIB).alloc(4 * GIB)).to_string();
+    assert!(text.ends_with("ask for at least 2.0 GiB less"), "{text}");
+}
+
+#[test]
 fn stranded_bytes_are_fragmentation() {
     for backing in BACKINGS {
         let pool = limited(&Sim::new(GIB), backing, 128 * MIB);

@@ -41,7 +41,9 @@ fn double_refuses_what_the_driver_refuses(cuda: &Double) {
     );
 
     let pages = api.pages().unwrap();
-    let (allocation, page) = (pages.reserve(4 * PAGE).unwrap(), pages.create_page(2 * PAGE).unwrap());
+    // SAFETY: the size is a whole number of pages.
+    let (allocation, page) =
+        (unsafe { pages.reserve(4 * PAGE) }.unwrap(), unsafe { pages.create_page(2 * PAGE) }.unwrap());
     let at = |offset, len| Span { allocation, offset, len };
     let code = |result: Result<(), highwater_core::DriverError>| result.unwrap_err().code.unwrap();
     unsafe {
@@ -57,7 +59,8 @@ fn double_refuses_what_the_driver_refuses(cuda: &Double) {
 
 fn double_defers_work_until_it_is_polled_or_freed(cuda: &Double) {
     let api = (cuda.discover)().unwrap().remove(0);
-    let busy = Span { allocation: api.alloc(1).unwrap(), offset: 0, len: 1 };
+    // SAFETY: the size is above zero.
+    let busy = Span { allocation: unsafe { api.alloc(1) }.unwrap(), offset: 0, len: 1 };
     let queue = || unsafe { api.fill(RawStream::DEFAULT, busy, 1).and_then(|()| api.record_event(RawStream::DEFAULT)) };
     let is_done = |event| unsafe { api.is_event_done(event) }.unwrap();
 

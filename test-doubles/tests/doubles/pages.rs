@@ -24,8 +24,10 @@ pub fn cases() -> Vec<Case> {
 /// A page at the start of a new range of four.
 pub fn mapped_page(api: &dyn DeviceApi) -> (Span, RawPage) {
     let pages = api.pages().unwrap();
-    let at = Span { allocation: pages.reserve(4 * PAGE).unwrap(), offset: 0, len: PAGE };
-    let page = pages.create_page(PAGE).unwrap();
+    // SAFETY: the size is a whole number of pages.
+    let at = Span { allocation: unsafe { pages.reserve(4 * PAGE) }.unwrap(), offset: 0, len: PAGE };
+    // SAFETY: the size is a whole number of pages.
+    let page = unsafe { pages.create_page(PAGE) }.unwrap();
     unsafe { pages.map(at, page) }.unwrap();
     (at, page)
 }
@@ -37,7 +39,8 @@ fn moved_page_keeps_its_bytes_and_all_is_given_back(cuda: &Double) {
     assert!(!cuda.has_context(0));
     let (first, small) = mapped_page(&*api);
     let at = |offset, len| Span { offset, len, ..first };
-    let large = pages.create_page(2 * PAGE).unwrap();
+    // SAFETY: the size is a whole number of pages.
+    let large = unsafe { pages.create_page(2 * PAGE) }.unwrap();
     let mut found = [0; 2];
     unsafe {
         pages.map(at(PAGE, 2 * PAGE), large).unwrap();
@@ -56,13 +59,15 @@ fn moved_page_keeps_its_bytes_and_all_is_given_back(cuda: &Double) {
 
 fn page_beyond_the_card_is_out_of_memory(cuda: &Double) {
     let api = (cuda.discover)().unwrap().remove(0);
-    assert_eq!(api.pages().unwrap().create_page(50 * MIB).unwrap_err().kind, DriverErrorKind::OutOfMemory);
+    // SAFETY: the size is a whole number of pages.
+    assert_eq!(unsafe { api.pages().unwrap().create_page(50 * MIB) }.unwrap_err().kind, DriverErrorKind::OutOfMemory);
 }
 
 fn failed_grant_undoes_the_map(cuda: &Double) {
     let api = (cuda.discover)().unwrap().remove(0);
     let pages = api.pages().unwrap();
-    let (at, page) = (Span { offset: PAGE, ..mapped_page(&*api).0 }, pages.create_page(PAGE).unwrap());
+    // SAFETY: the size is a whole number of pages.
+    let (at, page) = (Span { offset: PAGE, ..mapped_page(&*api).0 }, unsafe { pages.create_page(PAGE) }.unwrap());
     cuda.fail("cuMemSetAccess", 2);
     assert_eq!(unsafe { pages.map(at, page) }.unwrap_err().call, "cuMemSetAccess");
     // The double refuses to map over a mapping.
@@ -83,5 +88,6 @@ fn only_a_device_with_pages_offers_them(cuda: &Double) {
 
 fn driver_without_the_calls_offers_no_pages(double: &Double) {
     let api = (double.discover)().unwrap().remove(0);
-    assert!(api.pages().is_none() && api.alloc(1).is_ok());
+    // SAFETY: the size is above zero.
+    assert!(api.pages().is_none() && unsafe { api.alloc(1) }.is_ok());
 }

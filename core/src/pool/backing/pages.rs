@@ -117,7 +117,8 @@ impl<'a> Refill<'a> {
         let (device, page_bytes) = (&self.pool.device, self.pool.with(|layout, _| layout.shape.unit_bytes));
         let api = self.page_api().inspect_err(|_| self.release(&to_move))?;
         while loose.len() + to_move.len() < count {
-            let refusal = match device.taking(api.create_page(page_bytes)) {
+            // SAFETY: the page size is a multiple of the granularity.
+            let refusal = match device.taking(unsafe { api.create_page(page_bytes) }) {
                 Ok(page) => {
                     loose.push(Loose { page, origin: None });
                     continue;
@@ -191,7 +192,8 @@ impl<'a> Refill<'a> {
         let (part, shape): (Part, _) = self.pool.with(|layout, _| (layout.lanes[lane].part, layout.shape));
         let reserve = |bytes: u64| {
             let bytes = bytes.next_multiple_of(shape.unit_bytes);
-            device.taking(api.reserve(bytes)).map(|range| (range, bytes))
+            // SAFETY: it is a whole number of pages, of which the ceiling holds at least one.
+            device.taking(unsafe { api.reserve(bytes) }).map(|range| (range, bytes))
         };
         let (range, size) = reserve(shape.ceiling_bytes * ADDRESSES_PER_BYTE)
             .or_else(|_| reserve(bytes.max(shape.ceiling_bytes / 64)))
