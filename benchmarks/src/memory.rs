@@ -50,9 +50,9 @@ pub fn print() -> Result {
     Ok(())
 }
 
-/// The lowest limit, in steps of `step`, from which every one up to 30 steps above the peak lets a pass finish.
+/// The lowest limit, in steps of `step`, from which every one up to 30 steps above the peak lets all passes finish.
 fn tightest(trace: &Trace, backing: Backing, step: f64) -> f64 {
     let factor = |steps: u32| 1.0 + f64::from(steps) * step;
-    let failing = (0..=30).rev().find(|&steps| passes(trace, backing, Some(factor(steps)), 1).is_err());
+    let failing = (0..=30).rev().find(|&steps| passes(trace, backing, Some(factor(steps)), PASSES).is_err());
     factor(failing.map_or(0, |steps| steps + 1))
 }
