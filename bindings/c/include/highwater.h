@@ -367,7 +367,8 @@ HighwaterStatus highwater_pool_will_fit(const struct HighwaterPool *pool,
                                         struct HighwaterFit *fit);
 
 // Gets the figures of this thread's last failure, if that was HIGHWATER_STATUS_OUT_OF_MEMORY.
-// highwater_last_error has the whole report.
+// highwater_last_error has the whole report. After any other failure it returns HIGHWATER_STATUS_UNKNOWN,
+// and leaves that failure's message in place.
 HighwaterStatus highwater_last_shortage(struct HighwaterShortage *shortage);
 
 // Gets the device's totals. Calls no driver.

@@ -2,6 +2,7 @@
 
 use std::ffi::{CString, c_char};
 use std::mem::MaybeUninit;
+use std::ptr::NonNull;
 
 use highwater::{AttrValue, DeviceAttr};
 
@@ -51,9 +52,10 @@ pub unsafe extern "C" fn highwater_device_attr_int(
 pub unsafe extern "C" fn highwater_device_attr_dims(
     device: Option<&Device>,
     name: *const c_char,
-    x: Option<&mut MaybeUninit<u64>>,
-    y: Option<&mut MaybeUninit<u64>>,
-    z: Option<&mut MaybeUninit<u64>>,
+    // Not references, since C may pass one variable for all the lengths that it does not want.
+    x: Option<NonNull<u64>>,
+    y: Option<NonNull<u64>>,
+    z: Option<NonNull<u64>>,
 ) -> Status {
     call(|| {
         // SAFETY: the header's rules.
@@ -62,7 +64,8 @@ pub unsafe extern "C" fn highwater_device_attr_dims(
         let AttrValue::Dims(dims) = attr(need!(device), name)? else {
             return Err(Failure::invalid(format!("{name} has no dimensions: use highwater_device_attr_text")));
         };
-        outputs.into_iter().zip(dims).for_each(|(out, len)| _ = out.write(len));
+        // SAFETY: the header's rules.
+        outputs.into_iter().zip(dims).for_each(|(out, len)| unsafe { out.write(len) });
         Ok(())
     })
 }

@@ -1,9 +1,9 @@
 //! Will it fit, and why did it not.
 
-use crate::args::{items, need, write_struct};
+use crate::args::{items, need, null, write_struct};
 use crate::device::Device;
 use crate::pool::Pool;
-use crate::status::{Failure, Status, call, last_report};
+use crate::status::{Status, call, last_report};
 
 /// Why memory is short. Later releases may add causes.
 #[repr(u32)]
@@ -105,11 +105,15 @@ pub unsafe extern "C" fn highwater_pool_will_fit(
 }
 
 /// Gets the figures of this thread's last failure, if that was HIGHWATER_STATUS_OUT_OF_MEMORY.
-/// highwater_last_error has the whole report.
+/// highwater_last_error has the whole report. After any other failure it returns HIGHWATER_STATUS_UNKNOWN,
+/// and leaves that failure's message in place.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn highwater_last_shortage(shortage: *mut Shortage) -> Status {
+    let Some(report) = last_report() else {
+        // Not a new failure, which would free the message that the caller is about to print.
+        return if shortage.is_null() { call(|| Err(null("shortage"))) } else { Status::Unknown };
+    };
     call(|| {
-        let report = last_report().ok_or_else(|| Failure::invalid("this thread's last failure was no shortage"))?;
         let value = Shortage {
             struct_size: 0,
             requested_bytes: report.requested_bytes,

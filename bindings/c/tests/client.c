@@ -124,7 +124,9 @@ static void a_pool_says_what_holds_it_and_why_it_ran_out(void) {
   CHECK(!scratch && shortage.cause == HIGHWATER_CAUSE_LIMIT && shortage.requested_bytes == 44 * MIB);
   CHECK(shortage.has_shortfall_bytes && shortage.shortfall_bytes == 4 * MIB);
   FAILS(highwater_pool_alloc(pool, UINT64_MAX, &scratch), TOO_LARGE, "too large");
-  FAILS(highwater_last_shortage(&shortage), INVALID_ARGUMENT, "no shortage");
+  const char *message = highwater_last_error();
+  FAILS(highwater_last_shortage(&shortage), UNKNOWN, "too large");
+  CHECK(strstr(message, "too large"));
 
   OK(highwater_pool_reserve(pool, 30 * MIB));
   OK(highwater_pool_alloc(pool, 20 * MIB, &scratch));
