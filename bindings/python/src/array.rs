@@ -1,4 +1,5 @@
-//! Arrays. `_numpy.py` turns NumPy's arrays into the flat buffers that cross here.
+//! Arrays. `_numpy.py` turns NumPy's arrays into the flat buffers that cross here, and adds
+//! the methods that go the other way.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
@@ -14,7 +15,6 @@ use crate::device::{Device, Direct, device_of};
 use crate::dlpack::{self, Request, Shared};
 use crate::error::run;
 use crate::pool::Pool;
-use crate::records::Record;
 
 /// A dense, row-major array on a device.
 #[pyclass(module = "highwater", frozen)]
@@ -103,11 +103,6 @@ impl Array {
     /// A copy on any device or pool.
     fn copyto(&self, device: &Bound<'_, PyAny>) -> PyResult<Self> {
         make(device, |on| self.0.settled()?.copy_to(on))
-    }
-
-    /// A copy in a new NumPy array. NumPy has no bfloat16, so that comes as float32.
-    fn numpy<'py>(this: &Bound<'py, Self>) -> Record<'py> {
-        this.py().import("highwater._numpy")?.call_method1("to_numpy", (this,))
     }
 
     /// Fills `out`, which no other thread may have seen.

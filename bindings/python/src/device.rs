@@ -6,7 +6,7 @@ use std::hash::{Hash, Hasher};
 use highwater::{AttrValue, DeviceAttr};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::PyCFunction;
+use pyo3::types::{PyCFunction, PyList};
 
 use crate::error::run;
 use crate::records::{self, Dict, Record};
@@ -45,6 +45,11 @@ pub fn device_of(argument: &Bound<'_, PyAny>) -> PyResult<highwater::Device> {
         Ok(id) => Ok(open(argument.py(), id)?.0),
         Err(_) => Ok(argument.cast::<Device>()?.get().0.clone()),
     }
+}
+
+/// By way of a list, so that a range too long for the host raises `MemoryError` and does not abort.
+pub fn sizes_of(argument: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
+    argument.py().get_type::<PyList>().call1((argument,))?.extract()
 }
 
 /// Gives `Device` a property for each attribute.
@@ -88,7 +93,7 @@ impl Device {
     }
 
     /// Whether buffers of these sizes, in bytes, can all be had straight from the driver.
-    fn will_fit<'py>(&self, py: Python<'py>, sizes: Vec<u64>) -> Record<'py> {
+    fn will_fit<'py>(&self, py: Python<'py>, #[pyo3(from_py_with = sizes_of)] sizes: Vec<u64>) -> Record<'py> {
         records::fit(py, py.detach(|| self.0.will_fit(&sizes)))
     }
 

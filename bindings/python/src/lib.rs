@@ -2,6 +2,9 @@
 //!
 //! Every class is frozen, so threads share objects freely. A call that may reach a driver or wait
 //! for another thread first releases the GIL, and so does a drop.
+//!
+//! No call runs Python code of ours. At exit Python ends a daemon thread wherever it next takes the
+//! GIL, by unwinding, and that aborts the process if a call into Rust is on the thread's stack.
 
 mod array;
 mod detached;
@@ -42,7 +45,7 @@ mod _native {
     use crate::sim::Sim;
     #[cfg(target_os = "linux")]
     #[pymodule_export]
-    use crate::torch::{torch_configure, torch_pool, torch_swap_tag};
+    use crate::torch::{torch_configure, torch_pool, torch_set_tag};
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {

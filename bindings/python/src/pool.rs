@@ -4,7 +4,7 @@ use highwater::{Backing, Error};
 use pyo3::prelude::*;
 
 use crate::detached::Detached;
-use crate::device::{Device, device_of};
+use crate::device::{Device, device_of, sizes_of};
 use crate::error::run;
 use crate::records::{self, Dict, Record};
 
@@ -100,7 +100,7 @@ impl Pool {
     }
 
     /// Whether this handle can allocate buffers of all these sizes, in bytes and in this order.
-    fn will_fit<'py>(&self, py: Python<'py>, sizes: Vec<u64>) -> Record<'py> {
+    fn will_fit<'py>(&self, py: Python<'py>, #[pyo3(from_py_with = sizes_of)] sizes: Vec<u64>) -> Record<'py> {
         records::fit(py, py.detach(|| self.0.will_fit(&sizes)))
     }
 

@@ -2,7 +2,7 @@
 
 use highwater::{BlockStats, ByKind, Fit, MemoryKind, PartStats, PoolStats, Reading, Stats, TagStats};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyTuple};
 
 pub type Record<'py> = PyResult<Bound<'py, PyAny>>;
 pub type Dict<'py> = PyResult<Bound<'py, PyDict>>;
@@ -21,29 +21,42 @@ pub fn class<'py>(py: Python<'py>, name: &str) -> Record<'py> {
     py.import("highwater._records")?.getattr(name)
 }
 
+/// Skips the class's own constructor, which is Python code: see the crate's docs.
+fn named_tuple<'py>(name: &str, fields: &Bound<'py, PyDict>) -> Record<'py> {
+    let (py, class) = (fields.py(), class(fields.py(), name)?);
+    let names = class.getattr("_fields")?.try_iter()?;
+    let values = names.map(|name| fields.as_any().get_item(name?)).collect::<PyResult<Vec<_>>>()?;
+    py.get_type::<PyTuple>().call_method1("__new__", (class, values))
+}
+
 pub fn reading<'py>(py: Python<'py>, reading: &Reading) -> Record<'py> {
     let fields = dict!(py, reading: total_bytes, available_bytes, source, borrowed_from, is_estimate, is_host_memory);
-    class(py, "Reading")?.call((), Some(&fields))
+    named_tuple("Reading", &fields)
 }
 
 pub fn fit(py: Python<'_>, fit: Fit) -> Record<'_> {
-    class(py, "Fit")?.call1(match fit {
+    let (fits, shortfall_bytes, cause) = match fit {
         Fit::Yes => (Some(true), None, None),
         Fit::No { shortfall_bytes, cause, .. } => (Some(false), Some(shortfall_bytes), Some(cause.name())),
         Fit::Unknown => (None, None, None),
-    })
+    };
+    let fields = PyDict::new(py);
+    fields.set_item("fits", fits)?;
+    fields.set_item("shortfall_bytes", shortfall_bytes)?;
+    fields.set_item("cause", cause)?;
+    named_tuple("Fit", &fields)
 }
 
 pub fn by_kind(py: Python<'_>, bytes: ByKind) -> Record<'_> {
     let fields = PyDict::new(py);
     MemoryKind::ALL.iter().try_for_each(|&kind| fields.set_item(kind.name(), bytes[kind]))?;
-    class(py, "ByKind")?.call((), Some(&fields))
+    named_tuple("ByKind", &fields)
 }
 
 pub fn tags<'py>(py: Python<'py>, tags: &[TagStats]) -> Dict<'py> {
-    let (class, named) = (class(py, "TagStats")?, PyDict::new(py));
+    let named = PyDict::new(py);
     for tag in tags {
-        named.set_item(&tag.name, class.call1((tag.allocated_bytes, tag.peak_allocated_bytes))?)?;
+        named.set_item(&tag.name, named_tuple("TagStats", &dict!(py, tag: allocated_bytes, peak_allocated_bytes))?)?;
     }
     Ok(named)
 }

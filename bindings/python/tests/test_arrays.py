@@ -101,3 +101,11 @@ def test_other_threads_run_during_a_copy():
     while not ran and len(copies) < 50:
         copies.append(source.copyto(source.device))
     assert ran
+
+
+def test_numpy_and_array_take_an_array_for_its_values(sim):
+    x = highwater.array([[1, 2, 3]], sim.device, dtype="int16")
+    assert np.asarray(x).tolist() == highwater.array(x).numpy().tolist() == [[1, 2, 3]]
+    assert (np.asarray(x).dtype, np.asarray(x, np.float32).dtype) == (np.int16, np.float32)
+    with pytest.raises(ValueError, match="from_dlpack"):
+        x.__array__(copy=False)

@@ -82,7 +82,7 @@ def test_a_trace_is_served_without_overlap_and_shows_in_the_statistics(torch, cu
 
 def test_running_out_throws_the_report_and_the_next_allocation_works(torch):
     _native.torch_configure(100 * MIB, None, None, None)
-    assert _native.torch_swap_tag("weights") == ""
+    _native.torch_set_tag("weights")
     torch.alloc(60 * MIB)
     with pytest.raises(Thrown, match=r"(?s)^CUDA out of memory\. cuda:0 .*limit.*weights 60\.0 MiB"):
         torch.alloc(44 * MIB)
@@ -126,6 +126,31 @@ def test_each_device_has_a_pool_whose_fraction_is_set_before_use(torch):
     assert [(pool["allocated_bytes"], pool["limit_bytes"]) for pool in pools] == [(MIB, None), (3 * MIB, 512 * MIB)]
     with pytest.raises(Thrown, match="limit is fixed"):
         torch.call("call_set_fraction", "set_fraction", c_double(0.5), 1)
+
+
+def test_tagged_blocks_may_end_in_any_order(torch, cuda, monkeypatch):
+    monkeypatch.setattr(highwater.torch, "_is_installed", True)
+    # As those of two threads do.
+    first, second = highwater.torch.tagged("first"), highwater.torch.tagged("second")
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    torch.alloc(MIB)
+    second.__exit__(None, None, None)
+    torch.alloc(2 * MIB)
+    held = {name: tag.allocated_bytes for name, tag in cuda.device.tags().items() if tag.allocated_bytes}
+    assert held == {"second": MIB, "": 2 * MIB}
+
+
+@pytest.mark.parametrize(
+    "expected",
+    [
+        pytest.param(True, marks=pytest.mark.alone(HIGHWATER_DOUBLE_CUDA="256,256,256")),
+        pytest.param(False, marks=pytest.mark.alone(HIGHWATER_DOUBLE_CUDA="256,256,256:unlinked")),
+    ],
+)
+def test_devices_that_cannot_be_peers_are_noticed(cuda, expected):
+    assert highwater.torch._can_all_be_peers() is expected
 
 
 def test_graph_capture_is_refused(torch):

@@ -120,3 +120,9 @@ def test_a_history_saves_what_happened(sim, tmp_path):
     assert [event["size"] for event in events if event["action"] == "alloc"] == [2 * MIB]
     with pytest.raises(FileNotFoundError):
         history.save(tmp_path / "no" / "folder")
+
+
+def test_more_sizes_than_the_host_can_list_raise(sim):
+    for allocator in (sim.device, highwater.Pool(sim.device)):
+        with pytest.raises(MemoryError):
+            allocator.will_fit(range(1 << 59))

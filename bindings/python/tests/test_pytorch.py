@@ -38,6 +38,7 @@ def test_tensors_live_in_our_pools(take):
     highwater.torch.install(limit=100 * MIB)
     torch.cuda.set_per_process_memory_fraction(0.5, 1)
     device, pool = highwater.device("cuda:0"), highwater.torch.pool()
+    assert pool.memory_stats()["backing"] == "pages"
     with highwater.torch.tagged("weights"):
         weights = take(60)
     assert torch.arange(5).cuda().cpu().tolist() == [0, 1, 2, 3, 4]
@@ -55,6 +56,12 @@ def test_tensors_live_in_our_pools(take):
     with pytest.raises(highwater.Error, match="once"):
         highwater.torch.install()
     highwater.left_for_exit = take(1)
+
+
+@pytest.mark.alone(HIGHWATER_DOUBLE_CUDA="256,256:unlinked")
+def test_devices_that_cannot_be_peers_get_blocks(take):
+    highwater.torch.install()
+    assert [highwater.torch.pool(device).memory_stats()["backing"] for device in (0, 1)] == ["blocks", "blocks"]
 
 
 def test_record_stream_and_dlpack_follow_a_side_stream(take, cuda):

@@ -37,22 +37,34 @@ def array(data: ArrayLike, device: Allocator = "cpu", *, dtype: DTypeLike | None
     return _native.from_bytes(host.reshape(-1).view(np.uint8), host.shape, name, device)
 
 
-def to_numpy(source: Array) -> NDArray[Any]:
-    raw = np.zeros(source.nbytes, np.uint8)
-    source._read_into(raw)
+def numpy(self: Array) -> NDArray[Any]:
+    """A copy in a new NumPy array. NumPy has no bfloat16, so that comes as float32."""
+    raw = np.zeros(self.nbytes, np.uint8)
+    self._read_into(raw)
     values: NDArray[Any]
-    if source.dtype == "bool":
+    if self.dtype == "bool":
         # A kernel may have left any byte there.
         values = raw != 0
-    elif source.dtype == "bfloat16":
+    elif self.dtype == "bfloat16":
         values = (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     else:
-        values = raw.view(source.dtype)
-    return values.reshape(source.shape)
+        values = raw.view(self.dtype)
+    return values.reshape(self.shape)
+
+
+def __array__(self: Array, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+    """Without this, NumPy would take an array for a scalar of type object."""
+    if copy is False:
+        raise ValueError("this conversion always copies: share memory with numpy.from_dlpack")
+    return np.asarray(numpy(self), dtype)
+
+
+for _method in (numpy, __array__):
+    setattr(Array, _method.__name__, _method)
 
 
 def _dimensions(shape: Shape) -> Sequence[int]:
-    dimensions = (int(shape),) if isinstance(shape, int | np.integer) else shape
+    dimensions = (int(shape),) if isinstance(shape, int | np.integer) else tuple(shape)
     if any(length < 0 for length in dimensions):
         raise ValueError(f"shape {shape} has a negative dimension")
     return dimensions

@@ -2,8 +2,10 @@
 
 import ctypes
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import permutations
 
 from . import _native
 from ._native import Pool
@@ -21,6 +23,10 @@ _HOOKS = {
 
 _is_installed = False
 
+# The tags of the open `tagged` blocks, oldest first. Blocks of different threads end in any order.
+_open_tags: dict[object, str] = {}
+_open_tags_lock = threading.RLock()
+
 
 def install(
     *,
@@ -31,7 +37,8 @@ def install(
 ) -> None:
     """Makes highwater PyTorch's CUDA allocator, for good. Call it once, before PyTorch uses CUDA.
 
-    Each device gets a pool with these settings, which are those of `Pool`.
+    Each device gets a pool with these settings, which are those of `Pool`. The default backing is
+    blocks if two visible devices cannot be peers, since PyTorch could not copy pages between them.
     """
     global _is_installed
     import torch
@@ -45,6 +52,8 @@ def install(
             "PyTorch has initialised CUDA, so its allocator is fixed: call highwater.torch.install() "
             "before making any CUDA tensor or stream, or asking for a device's properties"
         )
+    if backing is None and not _can_all_be_peers():
+        backing = "blocks"
     _native.torch_configure(limit, limit_fraction, backing, unit_bytes)
 
     path = _native.__file__
@@ -66,11 +75,34 @@ def pool(device: int = 0) -> Pool:
 def tagged(tag: str) -> Iterator[None]:
     """Counts tensors made in the block under `tag`: those of all threads, since `backward` has its own."""
     _check_installed()
-    outer = _native.torch_swap_tag(tag)
+    block = object()
+    with _open_tags_lock:
+        _native.torch_set_tag(tag)
+        _open_tags[block] = tag
     try:
         yield
     finally:
-        _native.torch_swap_tag(outer)
+        with _open_tags_lock:
+            del _open_tags[block]
+            _native.torch_set_tag(next(reversed(_open_tags.values()), ""))
+
+
+def _can_all_be_peers() -> bool:
+    """Asks the driver, which opens no context for it. Asking PyTorch would fix its allocator.
+
+    Between devices that are not peers only `cudaMemcpyPeerAsync` copies mapped pages, and under a
+    plugged allocator PyTorch always calls `cudaMemcpyAsync`.
+    """
+    _native.device("cuda:0")  # Starts the driver, or says why it cannot.
+    driver = ctypes.CDLL("libcuda.so.1")
+
+    def ask(call: str, *arguments: int) -> int:
+        answer = ctypes.c_int()
+        status = driver[call](ctypes.byref(answer), *arguments)
+        return answer.value if status == 0 else 0
+
+    devices = [ask("cuDeviceGet", ordinal) for ordinal in range(ask("cuDeviceGetCount"))]
+    return all(ask("cuDeviceCanAccessPeer", *pair) for pair in permutations(devices, 2))
 
 
 def _check_installed() -> None:

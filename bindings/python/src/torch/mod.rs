@@ -89,6 +89,6 @@ pub fn torch_pool(py: Python<'_>, device: c_int) -> PyResult<Pool> {
 }
 
 #[pyfunction]
-pub fn torch_swap_tag(py: Python<'_>, tag: String) -> String {
-    py.detach(|| pools::swap_tag(tag))
+pub fn torch_set_tag(py: Python<'_>, tag: String) {
+    py.detach(|| pools::set_tag(tag));
 }

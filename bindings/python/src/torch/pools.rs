@@ -116,11 +116,11 @@ pub fn set_fraction(ordinal: c_int, fraction: f64) -> Result<()> {
     Ok(())
 }
 
-/// Sets the tag of later allocations, and returns the last one.
-pub fn swap_tag(tag: String) -> String {
+/// Sets the tag of later allocations.
+pub fn set_tag(tag: String) {
     let mut pools = lock(&POOLS);
     pools.handles.clear();
-    std::mem::replace(&mut pools.tag, tag)
+    pools.tag = tag;
 }
 
 pub fn trim() -> Result<()> {
