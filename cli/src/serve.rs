@@ -1,18 +1,26 @@
 //! `highwater serve`: the devices' memory, for Prometheus to scrape.
 
-use std::io::{self, Write};
-use std::net::SocketAddr;
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::AtomicU64;
+use std::thread;
+use std::time::Duration;
 
 use anyhow::anyhow;
 use highwater::Reading;
+use httparse::Status;
 use prometheus_client::encoding::text::encode_registry;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
-use tiny_http::{Header, Method, Response, Server};
 
 use crate::survey::{Row, Survey, table};
+
+const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+const HINT: &str = "GET /metrics has the figures.\n";
+const MAX_HEAD_BYTES: usize = 32 << 10;
+/// How long a client may be silent.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,25 +43,52 @@ const METRICS: [Metric; 5] = [
 ];
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
-    let server = Server::http(args.listen)
+    let listener = TcpListener::bind(args.listen)
         .map_err(|error| anyhow!("cannot listen on {}: {error}. Choose another address with --listen", args.listen))?;
-    let survey = Survey::of(None)?;
-    let content_type = Header::from_bytes("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
-        .map_err(|()| anyhow!("the content type is not ASCII"))?;
-    let mut greeting = vec![format!("Serving http://{}/metrics", server.server_addr())];
+    let survey = &Survey::of(None)?;
+    let mut greeting = vec![format!("Serving http://{}/metrics", listener.local_addr()?)];
     greeting.extend(table::unavailable(&survey.unavailable));
-    // Neither a closed log nor a client that hangs up is a reason to stop serving.
+    // Neither a closed log nor anything that a client does is a reason to stop serving.
     let _ = writeln!(io::stderr(), "{}", greeting.join("\n"));
-    loop {
-        let request = server.recv()?;
-        let (status, body) = match (request.method(), request.url().split('?').next()) {
-            (Method::Get | Method::Head, Some("/metrics")) => (200, exposition(&survey.rows())?),
-            _ => (404, "GET /metrics has the figures.\n".to_owned()),
+    thread::scope(|scope| {
+        for client in listener.incoming() {
+            // On its own thread, so that a client which stalls holds up no other.
+            let answering =
+                client.and_then(|client| thread::Builder::new().spawn_scoped(scope, move || answer(client, survey)));
+            if answering.is_err() {
+                // Sockets and threads come back as stalled clients time out.
+                thread::sleep(Duration::from_millis(100));
+            }
+        }
+    });
+    Ok(())
+}
+
+/// Answers one request, and never reads its body.
+fn answer(mut client: TcpStream, survey: &Survey) -> anyhow::Result<()> {
+    client.set_read_timeout(Some(PATIENCE))?;
+    client.set_write_timeout(Some(PATIENCE))?;
+    let (mut head, mut len) = (vec![0; MAX_HEAD_BYTES], 0);
+    let (status, body, is_head) = loop {
+        let read = client.read(&mut head[len..])?;
+        len += read;
+        let mut headers = [httparse::EMPTY_HEADER; 100];
+        let mut request = httparse::Request::new(&mut headers);
+        let parsed = request.parse(&head[..len]);
+        let (status, body) = match (parsed, request.method, request.path.and_then(|path| path.split('?').next())) {
+            (Ok(Status::Partial), ..) if read > 0 && len < MAX_HEAD_BYTES => continue,
+            (Ok(Status::Complete(_)), Some("GET" | "HEAD"), Some("/metrics")) => {
+                ("200 OK", exposition(&survey.rows())?)
+            }
+            (Ok(Status::Complete(_)), ..) => ("404 Not Found", HINT.to_owned()),
+            _ => ("400 Bad Request", HINT.to_owned()),
         };
-        let response = Response::from_data(body).with_status_code(status).with_header(content_type.clone());
-        // On its own thread, so that a client which stalls holds up no other.
-        std::thread::Builder::new().spawn(move || request.respond(response))?;
-    }
+        break (status, body, request.method == Some("HEAD"));
+    };
+    let (length, body) = (body.len(), if is_head { "" } else { &body });
+    let response =
+        format!("HTTP/1.0 {status}\r\nContent-Type: {CONTENT_TYPE}\r\nContent-Length: {length}\r\n\r\n{body}");
+    Ok(client.write_all(response.as_bytes())?)
 }
 
 /// Made anew for each scrape, so that a figure which is no longer known goes away.

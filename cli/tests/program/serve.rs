@@ -9,7 +9,7 @@ use libtest_mimic::Trial;
 use crate::{complaint, cpu_total_bytes, highwater, trials};
 
 pub fn trials() -> Vec<Trial> {
-    trials![metrics_have_the_right_total, an_address_in_use_names_the_cure]
+    trials![metrics_have_the_right_total, bad_and_silent_clients_do_not_stop_it, an_address_in_use_names_the_cure]
 }
 
 struct Server {
@@ -26,8 +26,12 @@ impl Server {
     }
 
     fn get(&self, path: &str) -> String {
+        self.send(&format!("GET {path} HTTP/1.0\r\n\r\n"))
+    }
+
+    fn send(&self, request: &str) -> String {
         let mut stream = TcpStream::connect(&self.address).unwrap();
-        write!(stream, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
+        stream.write_all(request.as_bytes()).unwrap();
         let mut response = String::new();
         stream.read_to_string(&mut response).unwrap();
         response
@@ -48,6 +52,21 @@ fn metrics_have_the_right_total() {
     assert!(response.starts_with("HTTP/1.0 200") && response.contains("text/plain; version=0.0.4"), "{response}");
     let total = response.lines().find(|line| line.starts_with(r#"highwater_device_memory_total_bytes{device="cpu""#));
     assert!(total.unwrap().ends_with(&format!("}} {}", cpu_total_bytes())), "{response}");
+}
+
+fn bad_and_silent_clients_do_not_stop_it() {
+    let server = Server::start();
+    let _silent = TcpStream::connect(&server.address).unwrap();
+    let cases = [
+        ("POST /metrics HTTP/1.0\r\nContent-Length: 1000000000000000\r\n\r\n".to_owned(), "404"),
+        ("hello\r\n\r\n".to_owned(), "400"),
+        (format!("GET /{}", "a".repeat((32 << 10) - 5)), "400"),
+    ];
+    for (request, status) in cases {
+        assert_eq!(server.send(&request).split(' ').nth(1), Some(status), "{request:.40}");
+    }
+    let response = server.send("HEAD /metrics HTTP/1.1\r\n\r\n");
+    assert!(response.starts_with("HTTP/1.0 200") && response.ends_with("\r\n\r\n"), "{response}");
 }
 
 fn an_address_in_use_names_the_cure() {
