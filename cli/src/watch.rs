@@ -64,7 +64,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         if args.json {
             writeln!(out, "{}", document(&rows, &highest)?)?;
         } else if io::stdout().is_terminal() {
-            redraw(&mut out, args.interval, lines())?;
+            redraw(&mut out, terminal::size()?, args.interval, lines())?;
         } else {
             writeln!(out, "{}\n", lines().join("\n"))?;
         }
@@ -85,8 +85,9 @@ fn document(rows: &[Row], highest: &Highest) -> anyhow::Result<Value> {
 
 /// Draws over the last frame and changes no mode of the terminal, so that Ctrl-C has nothing to undo
 /// and leaves the highest figures on the screen.
-fn redraw(out: &mut impl Write, interval: Duration, mut lines: Vec<String>) -> io::Result<()> {
-    let (columns, rows) = terminal::size()?;
+fn redraw(out: &mut impl Write, size: (u16, u16), interval: Duration, mut lines: Vec<String>) -> io::Result<()> {
+    // Serial consoles and some containers report a size of zero.
+    let [columns, rows] = [size.0, size.1].map(|cells| if cells == 0 { u16::MAX } else { cells });
     lines.splice(..0, [format!("Every {interval:?}. Ctrl-C stops."), String::new()]);
     // A line that wrapped, or one too many, would scroll the frame.
     let room = usize::from(rows).saturating_sub(1).max(1);
@@ -105,6 +106,18 @@ fn redraw(out: &mut impl Write, interval: Duration, mut lines: Vec<String>) -> i
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_frame_is_cut_to_the_terminal_unless_its_size_is_unknown() {
+        let frame = |size| {
+            let mut out = Vec::new();
+            redraw(&mut out, size, Duration::ZERO, ["first", "second", "third"].map(String::from).to_vec()).unwrap();
+            String::from_utf8(out).unwrap()
+        };
+        let (small, unknown) = (frame((4, 5)), frame((0, 0)));
+        assert!(small.contains("firs\n") && small.contains("2 mo\n") && !small.contains("thir"), "{small:?}");
+        assert!(unknown.contains("first\n") && unknown.contains("third\n"), "{unknown:?}");
+    }
 
     #[test]
     fn the_highest_use_survives_a_fall_and_a_failed_reading() {
