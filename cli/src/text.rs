@@ -19,6 +19,12 @@ pub fn escaped(text: &str) -> String {
     text.chars().map(show).collect()
 }
 
+/// JSON that a terminal does not obey. `serde_json` leaves the control characters from DEL on as they are.
+pub fn pretty_json(value: &serde_json::Value) -> String {
+    let show = |c: char| if c.is_control() && c != '\n' { format!("\\u{:04x}", u32::from(c)) } else { c.to_string() };
+    format!("{value:#}").chars().map(show).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -160,6 +160,25 @@ fn bad_input_is_refused_with_its_cause() {
 }
 
 #[test]
+fn an_output_overwrites_neither_the_trace_nor_the_other_output() {
+    let folder = Folder::with(TRACE);
+    for options in ["--html trace.csv", "--snapshot ./trace.csv", "--html out --snapshot ./out"] {
+        let Outcome { code, stderr, .. } = folder.replay(options);
+        assert!(code == Some(1) && stderr.contains("would be overwritten"), "{options}: {stderr}");
+    }
+    assert_eq!(fs::read_to_string(folder.0.join("trace.csv")).unwrap(), TRACE);
+}
+
+#[test]
+fn a_tag_with_an_eight_bit_escape_code_stays_text_in_json() {
+    let tag = "a\u{9b}2J\u{7f}";
+    let stdout =
+        Folder::with(format!("Action,Pointer,Size,Tag\nallocate,1,9999,{tag}")).replay("--limit 1 --json").stdout;
+    assert!(!stdout.contains(['\u{9b}', '\u{7f}']), "{stdout:?}");
+    assert_eq!(serde_json::from_str::<Value>(&stdout).unwrap()["failure"]["tag"], tag);
+}
+
+#[test]
 fn utf16_reads_the_same() {
     let text = format!("\u{feff}{}", TRACE.replace(',', "\t").replace('\n', "\r\n"));
     let bytes: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();

@@ -9,13 +9,13 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use encoding_rs_io::DecodeReaderBytes;
 use highwater::sim::Sim;
 use highwater::trace::Trace;
 use highwater::{Backing, Device, Pool};
 
-use crate::text::{escaped, parse_size};
+use crate::text::{escaped, parse_size, pretty_json};
 use passes::Run;
 
 #[derive(clap::Args)]
@@ -46,6 +46,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
+    args.check_paths()?;
     let trace = read(&args.file).with_context(|| shown(&args.file))?;
     let device = open(&args.device, &trace)?;
     let run = Run::of(&trace, &device, args, args.passes, 1)?;
@@ -56,7 +57,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         }
         _ => save(&run, args),
     };
-    let report = if args.json { format!("{:#}", report::json(&run)) } else { report::text(&run) };
+    let report = if args.json { pretty_json(&report::json(&run)) } else { report::text(&run) };
     let printed = writeln!(io::stdout(), "{report}");
     match (report::failure(&run), saved) {
         (None, saved) => saved.and(Ok(printed?)),
@@ -66,6 +67,17 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
 }
 
 impl Args {
+    /// A slip of the shell's completion must not cost the trace.
+    fn check_paths(&self) -> anyhow::Result<()> {
+        let mut taken = Vec::new();
+        for path in [&self.file].into_iter().chain(&self.snapshot).chain(&self.html) {
+            let place = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+            ensure!(!taken.contains(&place), "{} would be overwritten: give each output its own name", shown(path));
+            taken.push(place);
+        }
+        Ok(())
+    }
+
     fn wants_pictures(&self) -> bool {
         self.snapshot.is_some() || self.html.is_some()
     }
