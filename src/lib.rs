@@ -141,3 +141,7 @@ pub fn backends() -> impl Iterator<Item = &'static str> {
 pub fn unavailable() -> Vec<Unavailable> {
     BACKENDS.iter().filter_map(|backend| REGISTRY.devices(backend).err()).cloned().collect()
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
