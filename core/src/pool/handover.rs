@@ -98,8 +98,7 @@ impl Refill<'_> {
     pub fn borrow(&mut self, lane: u32, bytes: u64) -> Result<()> {
         let donors = self.pool.with(|layout, _| {
             let mut donors = layout.donors(lane);
-            let has_room = layout.room_bytes() >= bytes + layout.shape.unit_bytes;
-            if has_room && !donors.is_empty() && !layout.thrift.try_loan() {
+            if !donors.is_empty() && !layout.thrift.try_loan(&layout.shape, layout.reserved_bytes, bytes) {
                 donors.retain(|&donor| layout.lanes[donor].is_abandoned());
             }
             donors

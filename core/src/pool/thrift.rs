@@ -109,9 +109,15 @@ impl Thrift {
         (peak + peak / 100 * self.policy.margin_percent).saturating_add(self.widening_bytes)
     }
 
-    /// Whether to take memory from a stream that may want it back. Two streams that took turns with
-    /// one range would record events for ever.
-    pub fn try_loan(&mut self) -> bool {
+    /// Whether to take memory from a stream that may want it back, rather than grow by `bytes`.
+    /// Two streams that took turns with one range would record events for ever, but many streams
+    /// with memory of their own would fill the device.
+    pub fn try_loan(&mut self, shape: &Shape, reserved: u64, bytes: u64) -> bool {
+        if reserved + bytes + shape.unit_bytes > shape.ceiling_bytes
+            || reserved >= 2 * self.peak_bytes.max(shape.unit_bytes)
+        {
+            return true;
+        }
         let may = self.loans_left > 0;
         self.loans_left -= u32::from(may);
         may

@@ -162,6 +162,17 @@ fn streams_that_take_turns_end_up_with_memory_of_their_own() {
 }
 
 #[test]
+fn many_streams_that_take_turns_do_not_fill_the_device() {
+    for backing in BACKINGS {
+        let sim = Sim::new(8 * GIB);
+        let pool = pool_on(&sim, backing);
+        let handles: Vec<_> = (0..50).map(|_| pool.on(&sim.device().create_stream().unwrap()).unwrap()).collect();
+        (0..1000).for_each(|turn| drop(handles[turn % 50].alloc(100 * MIB).unwrap()));
+        assert!(sim.device().stats().peak_reserved_bytes <= 300 * MIB);
+    }
+}
+
+#[test]
 fn streams_that_take_turns_on_a_full_device_share_without_moving_pages() {
     let sim = Sim::new(8 * GIB);
     let pool = limited(&sim, Backing::Pages, 64 * MIB);
