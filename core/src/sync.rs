@@ -9,6 +9,23 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Locks a mutex that is held for nanoseconds, and taken again as quickly.
+#[inline]
+pub(crate) fn lock_briefly<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.try_lock().unwrap_or_else(|_| lock_contended(mutex))
+}
+
+/// Stays away for longer and longer. Taking turns at every call would move all that the lock
+/// guards between the cores each time, at several times the cost of the call.
+#[cold]
+fn lock_contended<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    let try_after = |pauses: u32| {
+        (0..pauses).for_each(|_| std::hint::spin_loop());
+        mutex.try_lock().ok()
+    };
+    [32, 128, 256, 512].into_iter().find_map(try_after).unwrap_or_else(|| lock(mutex))
+}
+
 /// How many forks lie between the first process and this one. `getpid` would cost more than a free.
 static FORKS: AtomicU64 = AtomicU64::new(0);
 

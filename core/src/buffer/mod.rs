@@ -114,8 +114,8 @@ impl Buffer {
     }
 
     #[inline]
-    fn holder(&self) -> Holder {
-        Holder { requested_bytes: self.len(), tag: self.tag, stream: self.stream().id(), site: None }
+    fn holder(&self, outlet: &Outlet) -> Holder {
+        outlet.holder(self.len(), self.tag, None)
     }
 
     #[cold]
@@ -131,8 +131,8 @@ impl Buffer {
         match &self.home.source {
             Source::Driver => self.free_direct(&others),
             Source::Adopted => self.forget_adopted(&others),
-            Source::Pool(outlet) if others.is_empty() => outlet.free(self.node, self.holder()),
-            Source::Pool(outlet) => outlet.free_after(self.node, self.holder(), &others),
+            Source::Pool(outlet) if others.is_empty() => outlet.free(self.node, self.holder(outlet)),
+            Source::Pool(outlet) => outlet.free_after(self.node, self.holder(outlet), &others),
         }
     }
 }
@@ -142,7 +142,7 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         match &self.home.source {
             Source::Pool(outlet) if self.extras.get().is_none() && !self.is_empty() && outlet.device().is_ours() => {
-                outlet.free(self.node, self.holder())
+                outlet.free(self.node, self.holder(outlet))
             }
             _ => self.free_slowly(),
         }

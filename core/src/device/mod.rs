@@ -19,7 +19,7 @@ pub use stream::Stream;
 use crate::backend::{DeviceApi, DriverError, Properties};
 use crate::buffer::Staging;
 use crate::ledger::Books;
-use crate::sync::{Birthplace, lock};
+use crate::sync::{Birthplace, lock, lock_briefly};
 use crate::{Error, MemoryKind, Result};
 
 type Improve = Box<dyn Fn(&Device, Result<Reading>) -> Result<Reading> + Send + Sync>;
@@ -171,7 +171,7 @@ impl Device {
     /// The one lock for the ledger and the placement of every pool.
     #[inline]
     pub(crate) fn books(&self) -> MutexGuard<'_, Books> {
-        lock(&self.0.books)
+        lock_briefly(&self.0.books)
     }
 
     pub(crate) fn staging(&self) -> &Staging {

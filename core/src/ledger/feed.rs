@@ -116,7 +116,7 @@ impl Feed {
 
 impl Ledger {
     #[cold]
-    pub(super) fn announce(&mut self, action: Action, extent: Extent, holder: Holder) {
+    pub fn announce(&mut self, action: Action, extent: Extent, holder: Holder) {
         if !self.feed.is_on() {
             return;
         }
@@ -142,9 +142,8 @@ impl Ledger {
 
 impl Device {
     /// Unlocks, and delivers what is queued. The caller holds no other lock of ours.
-    #[inline]
     pub(crate) fn publish<'a>(&'a self, books: MutexGuard<'a, Books>) {
-        if IS_BUILT_IN && !books.ledger.feed.queue.is_empty() {
+        if !books.ledger.feed.queue.is_empty() {
             self.deliver(books);
         }
     }

@@ -123,9 +123,9 @@ impl Ledger {
         start
     }
 
-    /// A buffer of `bytes` was handed out. Its address is worked out only if someone listens.
+    /// A buffer of `bytes` was handed out. The caller announces it, as it does a free.
     #[inline]
-    pub fn allocate(&mut self, bytes: u64, holder: Holder, address: impl FnOnce() -> u64) {
+    pub fn allocate(&mut self, bytes: u64, holder: Holder) {
         self.requested_bytes += holder.requested_bytes;
         self.allocated_bytes += bytes;
         self.peak_requested_bytes = self.peak_requested_bytes.max(self.requested_bytes);
@@ -133,22 +133,16 @@ impl Ledger {
         self.scopes.recent_peak = self.scopes.recent_peak.max(self.allocated_bytes);
         self.counts.allocations += 1;
         self.tags.add(holder.tag, bytes);
-        if self.feed.is_on() {
-            self.announce(Action::Allocate, Extent { address: address(), bytes }, holder);
-        }
     }
 
     /// A buffer was dropped. If it `is_awaited`, [`Self::settle`] follows.
     #[inline]
-    pub fn free(&mut self, bytes: u64, holder: Holder, is_awaited: bool, address: impl FnOnce() -> u64) {
+    pub fn free(&mut self, bytes: u64, holder: Holder, is_awaited: bool) {
         self.requested_bytes -= holder.requested_bytes;
         self.allocated_bytes -= bytes;
         self.awaiting_bytes += if is_awaited { bytes } else { 0 };
         self.counts.frees += 1;
         self.tags.remove(holder.tag, bytes);
-        if self.feed.is_on() {
-            self.announce(Action::Free { is_awaited }, Extent { address: address(), bytes }, holder);
-        }
     }
 
     /// The other streams have finished with a dropped buffer.
@@ -189,13 +183,15 @@ impl Ledger {
         let extent = Extent { address: self.new_addresses(bytes), bytes };
         self.direct.insert(allocation, (extent, holder));
         self.grow(extent, holder.stream, false);
-        self.allocate(bytes, holder, || extent.address);
+        self.allocate(bytes, holder);
+        self.announce(Action::Allocate, extent, holder);
     }
 
     /// Returns the allocation's size.
     pub fn remove_direct(&mut self, allocation: RawAllocation) -> u64 {
         let Some((extent, holder)) = self.direct.remove(&allocation) else { return 0 };
-        self.free(extent.bytes, holder, false, || extent.address);
+        self.free(extent.bytes, holder, false);
+        self.announce(Action::Free { is_awaited: false }, extent, holder);
         self.shrink(extent, holder.stream, false);
         extent.bytes
     }

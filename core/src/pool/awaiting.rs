@@ -3,7 +3,7 @@
 use super::layout::{Layout, lane_of};
 use super::placement::{NodeId, State};
 use super::shared::{Outlet, Shared};
-use crate::ledger::{Holder, Ledger};
+use crate::ledger::{Action, Holder, Ledger};
 use crate::sync::lock;
 use crate::{Event, Result, Stream};
 
@@ -40,7 +40,8 @@ impl Layout {
         self.allocated_bytes -= bytes;
         self.awaiting_bytes += bytes;
         lane_of(shelf).into_iter().for_each(|lane| self.lanes[lane].awaiting_count += 1);
-        ledger.free(bytes, holder, true, || self.extent(id).address);
+        ledger.free(bytes, holder, true);
+        ledger.announce(Action::Free { is_awaited: true }, self.extent(id), holder);
     }
 
     pub(super) fn stop_awaiting(&mut self, id: NodeId) {

@@ -132,9 +132,8 @@ impl Layout {
         let Node { offset, bytes, segment, .. } = *node;
         self.allocated_bytes += bytes;
         self.thrift.peak_bytes = self.thrift.peak_bytes.max(self.allocated_bytes);
-        let segment = &self.segments[segment];
-        ledger.allocate(bytes, holder, || segment.extent.address + offset);
-        Span { allocation: segment.allocation, offset, len: holder.requested_bytes }
+        ledger.allocate(bytes, holder);
+        Span { allocation: self.segments[segment].allocation, offset, len: holder.requested_bytes }
     }
 
     /// Takes back a buffer that only its home stream used.
@@ -144,7 +143,7 @@ impl Layout {
         node.mark = self.epoch;
         let bytes = node.bytes;
         self.allocated_bytes -= bytes;
-        ledger.free(bytes, holder, false, || self.extent(id).address);
+        ledger.free(bytes, holder, false);
         self.placement.release(id);
     }
 

@@ -103,7 +103,7 @@ impl Pool {
     #[inline]
     #[track_caller]
     fn holder(&self, requested_bytes: u64) -> Holder {
-        Holder { requested_bytes, tag: self.tag, stream: self.stream().id(), site: Some(Location::caller()) }
+        self.outlet.holder(requested_bytes, self.tag, Some(Location::caller()))
     }
 
     /// A handle whose buffers count under `tag`. It looks the tag up, so keep it for a hot loop.

@@ -1,6 +1,7 @@
 //! What all handles and buffers of one pool share, and the way from them into it.
 
 use std::collections::VecDeque;
+use std::panic::Location;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::Part;
@@ -11,7 +12,7 @@ use super::placement::NodeId;
 use super::refill::{Miss, Refill, Tools};
 use crate::backend::Span;
 use crate::buffer::{Home, Source};
-use crate::ledger::{Books, Holder, Ledger};
+use crate::ledger::{Action, Books, Holder, Ledger, TagId};
 use crate::sync::lock;
 use crate::{Device, Result, Stream};
 
@@ -31,6 +32,8 @@ pub(crate) struct Shared {
 pub(crate) struct Outlet {
     pub(super) pool: Arc<Shared>,
     pub(super) lane: u32,
+    /// The id of the lane's stream.
+    stream: u64,
 }
 
 impl Shared {
@@ -73,7 +76,7 @@ impl Shared {
                 })
             });
             layout.placement.ensure_shelves(shelves(lane)[1] + 1);
-            let outlet = Outlet { pool: Arc::clone(self), lane };
+            let outlet = Outlet { pool: Arc::clone(self), lane, stream: stream.id() };
             let known = &mut layout.lanes[lane].home;
             let home = known
                 .upgrade()
@@ -101,45 +104,61 @@ impl Outlet {
         &self.pool.device
     }
 
+    #[inline]
+    pub(crate) fn holder(&self, requested_bytes: u64, tag: TagId, site: Option<&'static Location<'static>>) -> Holder {
+        Holder { requested_bytes, tag, stream: self.stream, site }
+    }
+
     /// Places `bytes`, a multiple of the alignment.
     #[inline]
     pub(super) fn alloc(&self, bytes: u64, holder: Holder) -> Result<(NodeId, Span)> {
-        let Shared { device, slot, .. } = &*self.pool;
-        let mut books = device.books();
-        match books.pools[*slot].claim_quickly(self.lane, bytes) {
-            Some(id) => Ok(self.hand_out(books, id, holder)),
-            None => {
-                drop(books);
-                self.alloc_slowly(bytes, holder)
-            }
+        let mut guard = self.device().books();
+        let Books { pools, ledger } = &mut *guard;
+        let layout = &mut pools[self.pool.slot];
+        let Some(id) = layout.claim_quickly(self.lane, bytes) else {
+            drop(guard);
+            return self.alloc_slowly(bytes, holder);
+        };
+        let span = layout.hand_out(id, holder, ledger);
+        if ledger.feed.is_on() {
+            ledger.announce(Action::Allocate, layout.extent(id), holder);
+            self.device().publish(guard);
         }
+        Ok((id, span))
     }
 
     #[cold]
     fn alloc_slowly(&self, bytes: u64, holder: Holder) -> Result<(NodeId, Span)> {
         let found = self.pool.refill(|refill| {
             let id = refill.find_room(self.lane, bytes)?;
-            Ok((id, self.pool.with(|layout, ledger| layout.hand_out(id, holder, ledger))))
+            Ok(self.pool.with(|layout, ledger| {
+                let span = layout.hand_out(id, holder, ledger);
+                ledger.announce(Action::Allocate, layout.extent(id), holder);
+                (id, span)
+            }))
         });
         found.map_err(|miss| self.pool.explain(miss, holder))
-    }
-
-    #[inline]
-    fn hand_out<'a>(&'a self, mut guard: MutexGuard<'a, Books>, id: NodeId, holder: Holder) -> (NodeId, Span) {
-        let books = &mut *guard;
-        let span = books.pools[self.pool.slot].hand_out(id, holder, &mut books.ledger);
-        self.pool.device.publish(guard);
-        (id, span)
     }
 
     /// Takes back a buffer that only its home stream used.
     #[inline]
     pub(crate) fn free(&self, id: NodeId, holder: Holder) {
-        let Shared { device, slot, .. } = &*self.pool;
-        let mut guard = device.books();
-        let books = &mut *guard;
-        books.pools[*slot].take_back(id, holder, &mut books.ledger);
-        device.publish(guard);
+        let mut guard = self.device().books();
+        let Books { pools, ledger } = &mut *guard;
+        if ledger.feed.is_on() {
+            return self.free_aloud(guard, id, holder);
+        }
+        pools[self.pool.slot].take_back(id, holder, ledger);
+    }
+
+    #[cold]
+    fn free_aloud(&self, mut guard: MutexGuard<'_, Books>, id: NodeId, holder: Holder) {
+        let Books { pools, ledger } = &mut *guard;
+        let layout = &mut pools[self.pool.slot];
+        let extent = layout.extent(id);
+        layout.take_back(id, holder, ledger);
+        ledger.announce(Action::Free { is_awaited: false }, extent, holder);
+        self.device().publish(guard);
     }
 }
 
