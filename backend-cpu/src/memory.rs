@@ -18,10 +18,16 @@ pub(crate) fn pointer(handle: u64, offset: u64) -> *mut u8 {
     ptr::with_exposed_provenance_mut((handle + offset) as usize)
 }
 
+/// Large heap blocks all start just inside a page, and `memcpy` on AMD's Zen runs at a third of its
+/// speed when its target lies a few bytes past its source there. Half a page keeps ours clear of slices.
+fn stagger(bytes: u64) -> usize {
+    if bytes >= 1 << 20 { 2048 } else { 0 }
+}
+
 /// Asked for an alignment, the system's allocator writes the zeroes itself and so touches every
 /// page. We ask for none, and skip to an aligned address, whose distance is kept in the byte before it.
 fn padded(bytes: u64) -> Option<Layout> {
-    Layout::array::<u8>(usize::try_from(bytes).ok()?.checked_add(ALIGNMENT_BYTES)?).ok()
+    Layout::array::<u8>(usize::try_from(bytes).ok()?.checked_add(ALIGNMENT_BYTES + stagger(bytes))?).ok()
 }
 
 /// Zeroed memory, which takes RAM only as it is written.
@@ -34,7 +40,7 @@ pub(crate) fn alloc(bytes: u64) -> DriverResult<NonNull<u8>> {
     let skipped = ALIGNMENT_BYTES - block.addr().get() % ALIGNMENT_BYTES;
     // SAFETY: at least one byte is skipped, and at most the padding.
     unsafe {
-        let start = block.add(skipped);
+        let start = block.add(skipped + stagger(bytes));
         start.sub(1).write(skipped as u8);
         Ok(start)
     }
@@ -47,6 +53,6 @@ pub(crate) unsafe fn free(handle: u64, bytes: u64) {
     let start = pointer(handle, 0);
     if let Some(layout) = padded(bytes) {
         // SAFETY: this undoes `alloc`.
-        unsafe { alloc::dealloc(start.sub(start.sub(1).read().into()), layout) };
+        unsafe { alloc::dealloc(start.sub(usize::from(start.sub(1).read()) + stagger(bytes)), layout) };
     }
 }
