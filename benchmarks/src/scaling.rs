@@ -9,6 +9,7 @@ use highwater_core::Backing;
 use highwater_core::trace::{Replay, Trace};
 
 const EVENTS: usize = 200_000;
+const ROUNDS: usize = 5;
 
 /// Seeded sizes, spread evenly over the powers of two from 256 bytes up to `1 << top`.
 struct Random(u64);
@@ -63,27 +64,36 @@ fn event_ns(trace: &Trace, backing: Backing, bystanders: usize, threads: usize) 
     Ok(median((0..8).map(|_| pass()).collect::<Result<Vec<_>>>()?.into_iter().skip(1)))
 }
 
+/// The median pass after the first, on one thread.
+fn alone_ns(trace: &Trace, backing: Backing) -> Result<f64> {
+    Ok(median(passes(trace, backing, None, 8)?[1..].iter().map(|pass| pass.event_ns)))
+}
+
 pub fn print() -> Result {
-    let row = |name: &str, measure: &dyn Fn(Backing) -> Result<f64>| -> Result {
-        let [blocks, pages] = BACKINGS.map(measure);
-        let cell = |ns: f64| format!("{ns:.0} ns ({:.1} M/s)", 1000.0 / ns);
-        println!("| {name} | {} | {} |", cell(pages?), cell(blocks?));
-        Ok(())
-    };
+    let (working_set, serve) = (generated(1, 1)?, load("llama-serve")?);
+    let (streams, crossing) = (generated(4, 1 << 30)?, generated(4, 8)?);
+    type Measure<'a> = &'a dyn Fn(Backing) -> Result<f64>;
+    let rows: [(&str, Measure); 6] = [
+        ("generated, beside a thousand live buffers", &|backing| event_ns(&working_set, backing, 1000, 1)),
+        ("generated, beside a million live buffers", &|backing| event_ns(&working_set, backing, 1_000_000, 1)),
+        ("llama-serve on one thread", &|backing| event_ns(&serve, backing, 0, 1)),
+        ("llama-serve on two threads", &|backing| event_ns(&serve, backing, 0, 2)),
+        ("generated, on four streams", &|backing| alone_ns(&streams, backing)),
+        ("generated, on four streams, one free in ten on another", &|backing| alone_ns(&crossing, backing)),
+    ];
+    // In turns, so that a noisy moment does not fall on one row.
+    let mut times = rows.map(|_| [Vec::new(), Vec::new()]);
+    for _ in 0..ROUNDS {
+        for ((_, measure), times) in rows.iter().zip(&mut times) {
+            for (backing, times) in BACKINGS.into_iter().zip(times) {
+                times.push(measure(backing)?);
+            }
+        }
+    }
     println!("| Workload | Pages | Blocks |\n|---|---|---|");
-    let working_set = generated(1, 1)?;
-    for (name, count) in [("a thousand", 1000), ("a million", 1_000_000)] {
-        row(&format!("generated, beside {name} live buffers"), &|backing| event_ns(&working_set, backing, count, 1))?;
-    }
-    let serve = load("llama-serve")?;
-    for (name, threads) in [("one thread", 1), ("two threads", 2)] {
-        row(&format!("llama-serve on {name}"), &|backing| event_ns(&serve, backing, 0, threads))?;
-    }
-    for (name, foreign) in [("", 1 << 30), (", one free in ten on another", 8)] {
-        let trace = generated(4, foreign)?;
-        row(&format!("generated, on four streams{name}"), &|backing| {
-            Ok(median(passes(&trace, backing, None, 8)?[1..].iter().map(|pass| pass.event_ns)))
-        })?;
+    for ((name, _), times) in rows.iter().zip(times) {
+        let [blocks, pages] = times.map(median).map(|ns| format!("{ns:.0} ns ({:.1} M/s)", 1000.0 / ns));
+        println!("| {name} | {pages} | {blocks} |");
     }
     Ok(())
 }

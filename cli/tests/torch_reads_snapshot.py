@@ -20,8 +20,8 @@ from pathlib import Path
 from torch.cuda import _memory_viz as viz
 
 # Those of ours that the viewer's own unpickler, in MemoryViz.js, is known to handle.
-VIEWER_OPCODES = set("PROTO STOP MARK EMPTY_DICT SETITEMS EMPTY_LIST APPENDS BINUNICODE".split())
-VIEWER_OPCODES |= set("BININT BININT1 LONG1 NEWTRUE NEWFALSE".split())
+VIEWER_OPCODES = {"PROTO", "STOP", "MARK", "EMPTY_DICT", "SETITEMS", "EMPTY_LIST", "APPENDS", "BINUNICODE"}
+VIEWER_OPCODES |= {"BININT", "BININT1", "LONG1", "NEWTRUE", "NEWFALSE"}
 
 
 def check(what, found, expected):
@@ -68,7 +68,11 @@ def main(highwater, *arguments):
         taken = sum(map(int, re.findall(r"^\w+ = \w+\[\d+:(\d+)\]$", listing, re.MULTILINE)))
         freed = sum(map(int, re.findall(r"^del \w+ # (\d+)$", listing, re.MULTILINE)))
         check("trace: allocated less freed", taken - freed, requested)
-        check("peak requested", peak(events, {"alloc": 1, "free_requested": -1}, requested), report["peak_requested_bytes"])
+        check(
+            "peak requested",
+            peak(events, {"alloc": 1, "free_requested": -1}, requested),
+            report["peak_requested_bytes"],
+        )
         signs = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
         check("peak reserved", peak(events, signs, reserved), report["peak_reserved_bytes"])
 
