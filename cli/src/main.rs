@@ -2,6 +2,7 @@
 
 mod bench;
 mod info;
+mod median;
 mod replay;
 mod serve;
 mod survey;

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+
+use crate::median::median;
 
 /// A turn this long makes the clock's own cost vanish.
 const SHORTEST_TURN: Duration = Duration::from_millis(2);
@@ -29,23 +31,13 @@ pub fn interleaved(rounds: u16, mut run: impl FnMut(usize) -> Result<()>) -> Res
             times[side].push(turn(side, calls[side])?.as_secs_f64() * 1e9 / f64::from(calls[side]));
         }
     }
-    Ok(times.map(median))
-}
-
-fn median(mut times: Vec<f64>) -> f64 {
-    times.sort_by(f64::total_cmp);
-    times[(times.len() - 1) / 2].midpoint(times[times.len() / 2])
+    let [first, second] = times.map(median);
+    first.zip(second).map(<[f64; 2]>::from).context("no turn was timed")
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn median_ignores_a_disturbed_turn() {
-        assert_eq!(median(vec![900.0, 1.0, 2.0]), 2.0);
-        assert_eq!(median(vec![4.0, 900.0, 1.0, 2.0]), 3.0);
-    }
 
     #[test]
     fn sides_take_turns_at_going_first() {

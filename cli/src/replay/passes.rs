@@ -9,6 +9,7 @@ use indicatif::ProgressBar;
 
 use super::timeline::Timeline;
 use super::{Args, progress};
+use crate::median::median;
 
 const EVENTS_PER_TICK: usize = 1 << 14;
 
@@ -102,8 +103,7 @@ impl<'a> Run<'a> {
 
     /// The median over the passes after the first.
     pub fn warm_ns_per_event(&self) -> Option<f64> {
-        let mut times: Vec<_> = self.passes.iter().skip(1).filter_map(|pass| pass.ns_per_event).collect();
-        median(&mut times)
+        median(self.passes.iter().skip(1).filter_map(|pass| pass.ns_per_event).collect())
     }
 
     pub fn overall_peak_reserved_bytes(&self) -> u64 {
@@ -123,21 +123,4 @@ fn timed(replay: &mut Replay<'_>, bar: &ProgressBar, mut after: impl FnMut()) ->
         }
     })?;
     Ok(spent + since.elapsed())
-}
-
-fn median(values: &mut [f64]) -> Option<f64> {
-    values.sort_by(f64::total_cmp);
-    Some(values.get(values.len() / 2)?.midpoint(values[(values.len() - 1) / 2]))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::median;
-
-    #[test]
-    fn the_median_is_the_middle_value_or_lies_between_two() {
-        assert_eq!(median(&mut []), None);
-        assert_eq!(median(&mut [90.0, 1.0, 2.0]), Some(2.0));
-        assert_eq!(median(&mut [90.0, 4.0, 1.0, 2.0]), Some(3.0));
-    }
 }

@@ -12,14 +12,16 @@ pub(super) struct Fence {
 }
 
 impl Layout {
+    fn holds_idle(&self, lane: u32) -> bool {
+        shelves(lane).iter().any(|&shelf| !self.placement.is_shelf_empty(shelf))
+    }
+
     /// The other lanes of `lane`'s part that hold idle memory.
     fn donors(&self, lane: u32) -> Vec<u32> {
-        let is_donor =
-            |other: u32| other != lane && shelves(other).iter().any(|&shelf| !self.placement.is_shelf_empty(shelf));
         let part = self.lanes[lane].part;
         self.lanes
             .iter()
-            .filter(|(other, state)| state.part == part && is_donor(*other))
+            .filter(|(other, state)| *other != lane && state.part == part && self.holds_idle(*other))
             .map(|(other, _)| other)
             .collect()
     }
@@ -133,11 +135,10 @@ impl Refill<'_> {
     /// Lets go of the streams that the pool has nothing more to do with.
     pub fn retire_lanes(&mut self) {
         let retired = self.pool.with(|layout, _| {
-            let is_unused = |lane| shelves(lane).iter().all(|&shelf| layout.placement.is_shelf_empty(shelf));
             let unused = layout
                 .lanes
                 .iter()
-                .filter(|(lane, state)| state.is_abandoned() && state.awaiting_count == 0 && is_unused(*lane));
+                .filter(|(lane, state)| state.is_abandoned() && state.awaiting_count == 0 && !layout.holds_idle(*lane));
             let unused: Vec<_> = unused.map(|(lane, _)| lane).collect();
             unused.into_iter().map(|lane| (lane, layout.lanes.remove(lane))).collect::<Vec<_>>()
         });

@@ -160,6 +160,12 @@ impl Layout {
         first
     }
 
+    /// Forgets a segment, all of whose ranges are claimed.
+    pub fn remove_segment(&mut self, number: u32) {
+        self.placement.remove_segment(self.segments[number].first);
+        self.segments.remove(number);
+    }
+
     /// Every free range that has memory behind it, of at least `bytes`.
     pub fn idle_ranges(&self, bytes: u64) -> impl Iterator<Item = NodeId> {
         self.lanes

@@ -199,7 +199,7 @@ impl<'a> Refill<'a> {
         self.pool.abandon_awaited();
         self.pool.with(|layout, ledger| {
             for run in layout.runs() {
-                ledger.shrink(run.extent, run.stream.unwrap_or(0), layout.shape.backing == Backing::Pages);
+                ledger.shrink(run.extent, run.stream.unwrap_or(0), layout.is_paged());
                 ledger.counts.leaked_bytes += run.extent.bytes;
             }
         });

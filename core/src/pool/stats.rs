@@ -110,7 +110,7 @@ impl Layout {
 
     pub(super) fn figures(&self, growth_bytes: u64) -> PoolFigures {
         let releasable = match self.shape.backing {
-            Backing::Blocks => self.idle_blocks().map(|(bytes, _)| bytes).sum(),
+            Backing::Blocks => self.idle_block_bytes(),
             Backing::Pages => self.idle_pages() * self.shape.unit_bytes,
         };
         PoolFigures {

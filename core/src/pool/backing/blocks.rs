@@ -11,7 +11,7 @@ use crate::pool::refill::{Miss, Refill};
 impl Layout {
     /// The block to ask for, if there is room, when a buffer of `bytes` needs one.
     fn roomy_block_bytes(&self, bytes: u64) -> u64 {
-        let small_block = (2 * self.shape.small_bytes).max(1);
+        let small_block = 2 * self.shape.small_bytes;
         if bytes <= self.shape.small_bytes {
             small_block
         } else if bytes <= self.shape.unit_bytes / 2 {
@@ -22,12 +22,16 @@ impl Layout {
     }
 
     /// The size and number of each block that no buffer is in.
-    pub(in crate::pool) fn idle_blocks(&self) -> impl Iterator<Item = (u64, u32)> {
+    fn idle_blocks(&self) -> impl Iterator<Item = (u64, u32)> {
         let is_idle = |first| self.placement.rightwards(first).all(|id| self.placement[id].state == State::Free);
         self.segments
             .iter()
             .filter(move |(_, block)| is_idle(block.first))
             .map(|(number, block)| (block.extent.bytes, number))
+    }
+
+    pub(in crate::pool) fn idle_block_bytes(&self) -> u64 {
+        self.idle_blocks().map(|(size, _)| size).sum()
     }
 
     /// Claims the smallest idle block that holds `bytes`, or failing that the largest.
@@ -52,7 +56,7 @@ impl Refill<'_> {
             let wanted = layout.reserved_bytes + roomy;
             self.was_short |= wanted > layout.shape.ceiling_bytes;
             if bytes > layout.room_bytes() {
-                let idle: u64 = layout.idle_blocks().map(|(size, _)| size).sum();
+                let idle = layout.idle_block_bytes();
                 if bytes > layout.room_bytes() + idle {
                     return Err(Miss::Short { growth_bytes: bytes - idle });
                 }
@@ -109,8 +113,7 @@ impl Refill<'_> {
                 let (allocation, extent) = (layout.segments[number].allocation, layout.segments[number].extent);
                 ledger.shrink(extent, layout.stream_of(first).unwrap_or(0), false);
                 layout.reserved_bytes -= extent.bytes;
-                layout.placement.remove_segment(first);
-                layout.segments.remove(number);
+                layout.remove_segment(number);
                 (allocation, extent.bytes)
             });
             // SAFETY: no buffer is in the block, the pool has forgotten it, and its last use is over.

@@ -189,7 +189,7 @@ impl<'a> Refill<'a> {
     /// Reserves a range of addresses for the lane's part, with room for `bytes` at least.
     fn add_addresses(&mut self, lane: u32, bytes: u64) -> Result<(), Miss> {
         let (api, device) = (self.page_api()?, &self.pool.device);
-        let (part, shape): (Part, _) = self.pool.with(|layout, _| (layout.lanes[lane].part, layout.shape));
+        let (part, shape) = self.pool.with(|layout, _| (layout.lanes[lane].part, layout.shape));
         let reserve = |bytes: u64| {
             let bytes = bytes.next_multiple_of(shape.unit_bytes);
             // SAFETY: it is a whole number of pages, of which the ceiling holds at least one.
@@ -226,8 +226,7 @@ impl<'a> Refill<'a> {
                 let first = layout.segments[number].first;
                 let span = layout.span(first);
                 layout.placement.claim(first);
-                layout.placement.remove_segment(first);
-                layout.segments.remove(number);
+                layout.remove_segment(number);
                 span
             });
             // SAFETY: nothing is mapped in the range, and the pool has forgotten it.
