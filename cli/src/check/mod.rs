@@ -11,7 +11,7 @@ mod supervisor;
 mod worker;
 
 use std::io::{self, Write};
-use std::process::ExitCode;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
@@ -44,8 +44,9 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(args: &Args) -> ExitCode {
-    let reported = check(args).and_then(|findings| {
+/// Returns the exit status. `python` is the interpreter, if this process is one.
+pub fn run(args: &Args, python: Option<&Path>) -> u8 {
+    let reported = check(args, python).and_then(|findings| {
         let text = if args.json { pretty_json(&findings.to_json()) } else { findings.to_string() };
         match writeln!(io::stdout(), "{text}") {
             // A reader that has seen enough must not change the verdict.
@@ -53,7 +54,7 @@ pub fn run(args: &Args) -> ExitCode {
             _ => Ok(findings.verdict()),
         }
     });
-    ExitCode::from(match reported {
+    match reported {
         Ok(Verdict::Passed) => 0,
         Ok(Verdict::Failed) => 1,
         Ok(Verdict::Incomplete) => 3,
@@ -61,11 +62,11 @@ pub fn run(args: &Args) -> ExitCode {
             let _ = writeln!(io::stderr(), "highwater: {}", escaped(&crate::text::with_causes(&error)));
             COULD_NOT_START
         }
-    })
+    }
 }
 
-fn check(args: &Args) -> Result<Findings> {
-    let mut supervisor = Supervisor::new(Duration::from_secs(args.timeout.into()));
+fn check(args: &Args, python: Option<&Path>) -> Result<Findings> {
+    let mut supervisor = Supervisor::new(Duration::from_secs(args.timeout.into()), python);
     let mut findings = Findings::new(args.only.clone());
     let bar = ProgressBar::no_length()
         .with_style(ProgressStyle::with_template("{bar:24} {pos}/{len} {elapsed} {wide_msg}")?)

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, PipeReader, Read, Write};
+use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::thread;
@@ -22,19 +23,22 @@ const MAX_LINE_BYTES: u64 = 1 << 20;
 
 pub struct Supervisor {
     timeout: Duration,
+    /// The interpreter that carries the program, if it is not an executable of its own.
+    python: Option<PathBuf>,
     worker: Option<Worker>,
     /// The last lines that the worker or its driver printed since the request.
     output: VecDeque<String>,
 }
 
 impl Supervisor {
-    pub fn new(timeout: Duration) -> Self {
-        Self { timeout, worker: None, output: VecDeque::new() }
+    pub fn new(timeout: Duration, python: Option<&Path>) -> Self {
+        Self { timeout, python: python.map(Path::to_owned), worker: None, output: VecDeque::new() }
     }
 
     /// The worker's answer, or how the worker was lost. Fails only if none can be started.
     pub fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> Result<Result<T, Ending>> {
-        let mut worker = self.worker.take().map_or_else(Worker::start, Ok).context("cannot start a worker process")?;
+        let start = || Worker::start(self.python.as_deref());
+        let mut worker = self.worker.take().map_or_else(start, Ok).context("cannot start a worker process")?;
         self.output.clear();
         // If the worker has died, the wait shows how.
         let _ = writeln!(worker.requests, "{}", serde_json::to_string(request)?);
@@ -99,10 +103,16 @@ struct Worker {
 }
 
 impl Worker {
-    fn start() -> Result<Self> {
+    fn start(python: Option<&Path>) -> Result<Self> {
+        let (program, args): (_, &[_]) = match python {
+            // Without `-P`, a file in the working directory could stand in for a module.
+            Some(python) => (python.to_owned(), &["-P", "-m", "highwater"]),
+            None => (std::env::current_exe()?, &[]),
+        };
         // One pipe for both, so that what a driver prints arrives before the answer.
         let (reader, writer) = io::pipe()?;
-        let mut child = Command::new(std::env::current_exe()?)
+        let mut child = Command::new(program)
+            .args(args)
             .arg(WORKER_COMMAND)
             .stdin(Stdio::piped())
             .stdout(writer.try_clone()?)

@@ -8,6 +8,8 @@ mod doubles;
 mod holders;
 mod info;
 mod needs;
+#[cfg(unix)]
+mod run;
 mod serve;
 mod watch;
 
@@ -43,7 +45,7 @@ fn main() -> ExitCode {
         check::trials(&arguments),
     ];
     #[cfg(unix)]
-    let trials = trials.into_iter().chain([watch::terminal::trials(&arguments)]);
+    let trials = trials.into_iter().chain([watch::terminal::trials(&arguments), run::trials()]);
     #[cfg(target_os = "linux")]
     let trials = trials.chain([holders::trials(&arguments)]);
     libtest_mimic::run(&arguments, trials.into_iter().flatten().collect()).exit_code()

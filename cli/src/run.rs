@@ -1,0 +1,59 @@
+//! `highwater run`: its arguments, and the way to the Python package, which does the work.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::text::parse_size;
+
+const PYTHON: &str = if cfg!(windows) { "python" } else { "python3" };
+
+/// `python -m highwater`, but with advice if the package is missing or too old, and with no module taken from the
+/// working directory.
+const ENTER_PACKAGE: &str = r#"
+import sys
+sys.path[:] = filter(None, sys.path)
+try:
+    from highwater.__main__ import main
+except ImportError as error:
+    sys.exit(
+        "highwater: run needs highwater's Python package, which %s cannot import (%s): activate the script's "
+        "environment, or install the package there with `pip install ./bindings/python` in highwater's repository"
+        % (sys.executable, error)
+    )
+sys.exit(main())
+"#;
+
+/// What `highwater run` was asked for.
+#[derive(clap::Args, Debug)]
+#[command(after_help = "The exit status is the script's.")]
+pub struct Args {
+    /// The most that each process may hold on each device, such as 20GiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub limit: Option<u64>,
+    /// Whose memory to pool: cpu is PyTorch's CPU tensors and NumPy's arrays [default: cuda if PyTorch can use it]
+    #[arg(long, value_parser = ["cuda", "cpu"])]
+    pub device: Option<String>,
+    /// At exit, write a page with the timeline, the stacks and a flame graph
+    #[arg(long, value_name = "PAGE")]
+    pub explain: Option<PathBuf>,
+    /// Take SCRIPT for the name of a module, as `python -m` does
+    #[arg(short = 'm')]
+    pub is_module: bool,
+    /// A Python script, or a launcher such as torchrun, and then its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "SCRIPT")]
+    pub command: Vec<OsString>,
+}
+
+/// Gives the whole command line to the Python on the `PATH`. Returns only if that cannot be started.
+pub fn hand_over(args: &[OsString]) -> Result<()> {
+    let mut python = Command::new(PYTHON);
+    python.args(["-c", ENTER_PACKAGE]).args(args);
+    let failure = cfg_select! {
+        unix => Err(std::os::unix::process::CommandExt::exec(&mut python)),
+        _ => python.status().map(|status| std::process::exit(status.code().unwrap_or(1))),
+    };
+    failure.with_context(|| format!("run needs {PYTHON} on the PATH, with highwater's Python package"))
+}
