@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 use std::{io, process, thread};
 
 use rustix::process::{self as system, getpgrp};
@@ -13,6 +14,9 @@ use signal_hook::{flag, low_level};
 
 /// SIGTSTP keeps its default action, which the kernel skips where no shell could resume the job, as under `ssh -t`.
 const CAUGHT: [i32; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
+
+/// `kill` resumes a stopped job. Another thread may take the signal, and must act on it before the job stops again.
+const TIME_TO_DIE: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy)]
 pub enum Signal {
@@ -79,6 +83,9 @@ impl Job {
         }
         if number != SIGTSTP {
             low_level::emulate_default_handler(number)?;
+        }
+        if is_in_background() {
+            thread::sleep(TIME_TO_DIE);
         }
         // After `bg`, this stops the job again until it is in the foreground.
         tcdrain(io::stdout())?;
