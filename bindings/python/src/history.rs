@@ -38,9 +38,18 @@ impl History {
     /// What `highwater explain` says of the history so far, in words or as JSON.
     #[pyo3(signature = (*, json=false))]
     fn explain(&self, py: Python<'_>, json: bool) -> PyResult<String> {
-        let explanation =
-            py.detach(|| Recording::from_snapshot(&self.log.snapshot()).map(|recording| recording.explain()));
-        let explanation = explanation.map_err(|error| PyValueError::new_err(error.to_string()))?;
+        let explanation = py.detach(|| self.recording().map(|recording| recording.explain()))?;
         Ok(if json { explanation.to_json() } else { explanation.to_string() })
+    }
+
+    /// The page that `highwater explain --html` writes.
+    fn _page(&self, py: Python<'_>, title: &str) -> PyResult<String> {
+        py.detach(|| Ok(self.recording()?.page(title)))
+    }
+}
+
+impl History {
+    fn recording(&self) -> PyResult<Recording> {
+        Recording::from_snapshot(&self.log.snapshot()).map_err(|error| PyValueError::new_err(error.to_string()))
     }
 }

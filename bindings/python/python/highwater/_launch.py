@@ -1,0 +1,117 @@
+"""`highwater run`, up to the start of the script.
+
+This process becomes the script's, so that it has the arguments, input, signals and exit status of a plain `python`.
+The settings travel in the environment, and `_startup` on `PYTHONPATH` finds them in every Python that follows.
+"""
+
+import json
+import os
+import runpy
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NoReturn
+
+from ._run import SETTINGS, Settings
+
+_STARTUP = str(Path(__file__).with_name("_startup"))
+
+
+class _RefusedError(Exception):
+    """Why the script is not started."""
+
+
+def launch(*, limit: int | None, device: str | None, page: Path | None, is_module: bool, command: list[str]) -> int:
+    """Becomes the script's process, or returns an exit status."""
+    try:
+        if sys.platform != "linux":
+            raise _RefusedError("run works only on Linux, as do the allocators for PyTorch and NumPy")
+        if sys.flags.ignore_environment:
+            raise _RefusedError("run works through PYTHONPATH, which Python's -E and -I ignore: leave them out")
+        if page is not None:
+            _check_page(page, command)
+        words = _command_line(command, is_module)
+        settings = Settings(
+            limit=limit,
+            device=device or ("cuda" if _is_torch_built_for_cuda() and _has_cuda_device() else "cpu"),
+            is_default_device=device is None,
+            # The script may change its directory.
+            page=None if page is None else str(page.absolute()),
+            title=" ".join([os.path.basename(command[0]), *command[1:]]),
+            started=time.time(),
+        )
+        _become(words, _environment(settings))
+    except _RefusedError as refusal:
+        print(f"highwater: {refusal}", file=sys.stderr)
+        return 1
+
+
+def _check_page(page: Path, command: list[str]) -> None:
+    try:
+        if page.exists():
+            if not page.is_file():
+                raise _RefusedError(f"cannot write {page}: it is not a regular file")
+            if any(os.path.exists(word) and page.samefile(word) for word in command):
+                raise _RefusedError(f"{page} would be overwritten: give the page its own name")
+            page.open("a").close()
+        # Ranks write beside it.
+        tempfile.TemporaryFile(dir=page.parent).close()
+    except OSError as error:
+        raise _RefusedError(f"cannot write {page}: {error.strerror}") from error
+
+
+def _command_line(command: list[str], is_module: bool) -> list[str]:
+    python = [sys.executable, *_python_options()]
+    name, *arguments = command
+    if is_module:
+        return [*python, "-m", *command]
+    if name == "-" or name.endswith(".py"):
+        return [*python, *command]
+    # A launcher beside this Python has this package, even if the environment is not activated.
+    if launcher := shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name):
+        return [launcher, *arguments]
+    if os.path.exists(name):
+        return [*python, *command]
+    raise _RefusedError(f"there is no script or program named {name}")
+
+
+def _python_options() -> list[str]:
+    """The options in `python -u -m highwater`, as a launcher writes it. They are meant for the script."""
+    options = sys.orig_argv[1 : -len(sys.argv)]
+    return options[:-1] if options[-1:] == ["-m"] else []
+
+
+def _is_torch_built_for_cuda() -> bool:
+    """Reads `torch.version` alone, since importing PyTorch takes seconds."""
+    spec = find_spec("torch")
+    version = Path(spec.origin).with_name("version.py") if spec and spec.origin else None
+    return version is not None and version.is_file() and runpy.run_path(str(version)).get("cuda") is not None
+
+
+def _has_cuda_device() -> bool:
+    """Asks in another process, so that the script's starts with no trace of the driver."""
+    ask = [sys.executable, "-P", "-m", "highwater", "info", "cuda:0"]
+    return subprocess.run(ask, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
+
+
+def _environment(settings: Settings) -> dict[str, str]:
+    # Those of an outer run must not reach this one.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(SETTINGS)}
+    folders = environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
+    path = os.pathsep.join([_STARTUP, *(folder for folder in folders if folder != _STARTUP)])
+    return environment | {"PYTHONPATH": path, SETTINGS: json.dumps(settings._asdict())}
+
+
+def _become(words: list[str], environment: dict[str, str]) -> NoReturn:
+    # Python ignores it, and a shell script would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        os.execve(words[0], words, environment)
+    except OSError as error:
+        raise _RefusedError(f"cannot start {words[0]}: {error.strerror}") from error
