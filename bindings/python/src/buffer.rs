@@ -14,6 +14,7 @@ use crate::device::Device;
 use crate::error::{attempt, run};
 use crate::memory::Memory;
 use crate::pool::Pool;
+use crate::size::Size;
 use crate::view::View;
 
 /// Bytes on a device that grow and shrink, from `Pool.growable`.
@@ -39,7 +40,7 @@ impl Buffer {
     }
 }
 
-fn range(offset: u64, nbytes: u64) -> PyResult<Range<u64>> {
+fn range(Size(offset): Size, Size(nbytes): Size) -> PyResult<Range<u64>> {
     let overflow = || PyOverflowError::new_err(format!("{nbytes} bytes at offset {offset} fit in no buffer"));
     Ok(offset..offset.checked_add(nbytes).ok_or_else(overflow)?)
 }
@@ -59,29 +60,29 @@ impl Buffer {
     }
 
     /// Sets the length. Bytes that it gains are committed, with unspecified values, and those that it loses released.
-    fn resize(&self, py: Python<'_>, nbytes: u64) -> PyResult<()> {
-        self.pool.get().attempt(py, |_| self.memory.grow(|buffer| buffer.resize(nbytes)))
+    fn resize(&self, py: Python<'_>, nbytes: Size) -> PyResult<()> {
+        self.pool.get().attempt(py, |_| self.memory.grow(|buffer| buffer.resize(nbytes.0)))
     }
 
     /// Puts memory behind a range, and lengthens the buffer to reach that far.
-    fn commit(&self, py: Python<'_>, offset: u64, nbytes: u64) -> PyResult<()> {
+    fn commit(&self, py: Python<'_>, offset: Size, nbytes: Size) -> PyResult<()> {
         let range = range(offset, nbytes)?;
         self.pool.get().attempt(py, |_| self.memory.grow(|buffer| buffer.commit(range)))
     }
 
     /// Gives up a range, and keeps the length. Each page with no committed byte left goes back to the driver.
-    fn release(&self, py: Python<'_>, offset: u64, nbytes: u64) -> PyResult<()> {
+    fn release(&self, py: Python<'_>, offset: Size, nbytes: Size) -> PyResult<()> {
         let range = range(offset, nbytes)?;
         attempt(py, || self.memory.change(|buffer| buffer.release(range)))
     }
 
-    fn _write(&self, py: Python<'_>, offset: u64, data: PyBuffer<u8>) -> PyResult<()> {
+    fn _write(&self, py: Python<'_>, offset: Size, data: PyBuffer<u8>) -> PyResult<()> {
         let data = items(&data)?;
-        attempt(py, || self.memory.change(|buffer| buffer.write(offset, data)))
+        attempt(py, || self.memory.change(|buffer| buffer.write(offset.0, data)))
     }
 
-    fn _view(&self, py: Python<'_>, shape: Vec<usize>, dtype: &str, offset: u64) -> PyResult<Array> {
-        run(py, || View::new(&self.memory, offset, shape, dtype.parse()?)).map(Array::from)
+    fn _view(&self, py: Python<'_>, shape: Vec<usize>, dtype: &str, offset: Size) -> PyResult<Array> {
+        run(py, || View::new(&self.memory, offset.0, shape, dtype.parse()?)).map(Array::from)
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {

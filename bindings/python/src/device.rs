@@ -6,11 +6,12 @@ use std::hash::{Hash, Hasher};
 use highwater::{AttrValue, DeviceAttr};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyCFunction, PyList};
+use pyo3::types::PyCFunction;
 
 use crate::error::run;
 use crate::records::{self, Dict, Record};
 use crate::scope::PeakScope;
+use crate::size::sizes_of;
 use crate::stream::Stream;
 
 /// A device. Its attributes are properties, each `None` where the backend cannot know.
@@ -46,11 +47,6 @@ pub fn device_of(argument: &Bound<'_, PyAny>) -> PyResult<highwater::Device> {
         Ok(id) => Ok(open(argument.py(), id)?.0),
         Err(_) => Ok(argument.cast::<Device>()?.get().0.clone()),
     }
-}
-
-/// By way of a list, so that a range too long for the host raises `MemoryError` and does not abort.
-pub fn sizes_of(argument: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
-    argument.py().get_type::<PyList>().call1((argument,))?.extract()
 }
 
 /// Gives `Device` a property for each attribute.

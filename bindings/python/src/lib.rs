@@ -21,6 +21,7 @@ mod pressure;
 mod records;
 mod scope;
 mod sim;
+mod size;
 mod stream;
 #[cfg(target_os = "linux")]
 mod torch;

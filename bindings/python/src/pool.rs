@@ -6,10 +6,11 @@ use pyo3::{PyTraverseError, PyVisit};
 
 use crate::buffer::Buffer;
 use crate::detached::Detached;
-use crate::device::{Device, device_of, sizes_of};
+use crate::device::{Device, device_of};
 use crate::error::{Result, attempt, exception, run};
 use crate::pressure::Pressure;
 use crate::records::{self, Dict, Record};
+use crate::size::{Size, sizes_of};
 use crate::stream::Stream;
 
 /// A cache of device memory. It stands in for the device where arrays are made.
@@ -99,11 +100,12 @@ impl Pool {
     #[pyo3(signature = (device, *, limit=None, limit_fraction=None, backing=None, unit_bytes=None))]
     fn new(
         device: &Bound<'_, PyAny>,
-        limit: Option<u64>,
+        limit: Option<Size>,
         limit_fraction: Option<f64>,
         backing: Option<&str>,
-        unit_bytes: Option<u64>,
+        unit_bytes: Option<Size>,
     ) -> PyResult<Self> {
+        let (limit, unit_bytes) = (limit.map(u64::from), unit_bytes.map(u64::from));
         let (py, device) = (device.py(), device_of(device)?);
         let pool = run(py, || Settings::new(limit, limit_fraction, backing, unit_bytes)?.build(&device))?;
         Ok(Self { handle: Detached::new(pool), pressure: Some(Py::new(py, Pressure::default())?) })
@@ -131,8 +133,8 @@ impl Pool {
     }
 
     /// An empty buffer that can grow to `max_bytes`. Only the bytes that it commits take memory.
-    fn growable(this: &Bound<'_, Self>, max_bytes: u64) -> PyResult<Buffer> {
-        Buffer::new(this, max_bytes)
+    fn growable(this: &Bound<'_, Self>, max_bytes: Size) -> PyResult<Buffer> {
+        Buffer::new(this, max_bytes.0)
     }
 
     /// The unit in which growable buffers take memory, or `None` if the pool has no pages.
@@ -170,13 +172,13 @@ impl Pool {
     }
 
     /// Changes the limit, or lifts it. Raises `Error`, and keeps the old one, if the pool cannot get under it.
-    fn set_limit(&self, py: Python<'_>, limit: Option<u64>) -> PyResult<()> {
-        self.attempt(py, |pool| Ok(pool.set_limit(limit)?))
+    fn set_limit(&self, py: Python<'_>, limit: Option<Size>) -> PyResult<()> {
+        self.attempt(py, |pool| Ok(pool.set_limit(limit.map(u64::from))?))
     }
 
     /// Claims memory ahead, so that this handle has `nbytes` idle.
-    fn reserve(&self, py: Python<'_>, nbytes: u64) -> PyResult<()> {
-        self.attempt(py, |pool| Ok(pool.reserve(nbytes)?))
+    fn reserve(&self, py: Python<'_>, nbytes: Size) -> PyResult<()> {
+        self.attempt(py, |pool| Ok(pool.reserve(nbytes.0)?))
     }
 
     /// Gives idle memory back to the driver.
@@ -190,15 +192,15 @@ impl Pool {
     }
 
     /// How many units, each of buffers of the sizes in `unit`, fit after those in `fixed`. `None` if nothing says.
-    #[pyo3(signature = (fixed, unit, headroom_bytes=0))]
+    #[pyo3(signature = (fixed, unit, headroom_bytes=Size(0)), text_signature = "($self, fixed, unit, headroom_bytes=0)")]
     fn how_many_fit(
         &self,
         py: Python<'_>,
         #[pyo3(from_py_with = sizes_of)] fixed: Vec<u64>,
         #[pyo3(from_py_with = sizes_of)] unit: Vec<u64>,
-        headroom_bytes: u64,
+        headroom_bytes: Size,
     ) -> PyResult<Option<u64>> {
-        run(py, || self.handle.how_many_fit(&fixed, &unit, headroom_bytes))
+        run(py, || self.handle.how_many_fit(&fixed, &unit, headroom_bytes.0))
     }
 
     /// The pool's figures, with its common and persistent parts and their blocks.

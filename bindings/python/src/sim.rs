@@ -3,6 +3,7 @@
 use pyo3::prelude::*;
 
 use crate::device::Device;
+use crate::size::Size;
 
 /// A simulated device of any capacity, for testing what a program does when memory runs out.
 #[pyclass(module = "highwater", frozen)]
@@ -12,9 +13,9 @@ pub struct Sim(highwater::sim::Sim);
 impl Sim {
     #[new]
     #[pyo3(signature = (capacity_bytes, *, max_allocation_bytes=None, has_available_figure=true))]
-    fn new(capacity_bytes: u64, max_allocation_bytes: Option<u64>, has_available_figure: bool) -> Self {
-        let mut builder = highwater::sim::Sim::builder(capacity_bytes);
-        if let Some(bytes) = max_allocation_bytes {
+    fn new(capacity_bytes: Size, max_allocation_bytes: Option<Size>, has_available_figure: bool) -> Self {
+        let mut builder = highwater::sim::Sim::builder(capacity_bytes.0);
+        if let Some(Size(bytes)) = max_allocation_bytes {
             builder = builder.max_allocation_bytes(bytes);
         }
         if !has_available_figure {
@@ -30,7 +31,7 @@ impl Sim {
     }
 
     /// Sets how much other processes hold.
-    fn set_others_bytes(&self, py: Python<'_>, nbytes: u64) {
-        py.detach(|| self.0.set_others_bytes(nbytes));
+    fn set_others_bytes(&self, py: Python<'_>, nbytes: Size) {
+        py.detach(|| self.0.set_others_bytes(nbytes.0));
     }
 }

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from . import _native
 from ._native import Array, Buffer, Device, Direct, Pool
+from ._records import Size
 
 Shape: TypeAlias = int | np.integer[Any] | Sequence[int]
 Allocator: TypeAlias = Device | Direct | Pool | str
@@ -77,12 +78,12 @@ def __array__(self: Array, dtype: DTypeLike | None = None, copy: bool | None = N
     return np.asarray(numpy(self), dtype)
 
 
-def view(self: Buffer, shape: Shape, dtype: DTypeLike, offset: int = 0) -> Array:
+def view(self: Buffer, shape: Shape, dtype: DTypeLike, offset: Size = 0) -> Array:
     """An array that shares the bytes from `offset`. Using it fails while some of them are not committed."""
     return self._view(_dimensions(shape), _name(dtype), offset)
 
 
-def write(self: Buffer, offset: int, data: bytes | bytearray | memoryview | NDArray[Any]) -> None:
+def write(self: Buffer, offset: Size, data: bytes | bytearray | memoryview | NDArray[Any]) -> None:
     """Copies the bytes of `data` to `offset`, and waits for the copy."""
     if isinstance(data, np.ndarray):
         self._write(offset, np.ascontiguousarray(data).reshape(-1).view(np.uint8))

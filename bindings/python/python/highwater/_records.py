@@ -1,6 +1,9 @@
 """The figures that the extension module returns, and its exceptions."""
 
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, SupportsFloat, SupportsIndex, TypeAlias, TypedDict
+
+# Bytes, as in 1 << 30, 24e9 or "20GiB".
+Size: TypeAlias = SupportsIndex | SupportsFloat | str
 
 
 class Reading(NamedTuple):
