@@ -107,7 +107,7 @@ static REGISTRY: Registry = Registry { backends: &BACKENDS, kernel: kernel::Kern
 /// alone means its first device.
 ///
 /// Only that backend is loaded, and no driver context is opened. An id always gives the same device,
-/// and so the same ledger.
+/// and so the same ledger. A forked child gets a CPU device of its own.
 ///
 /// ```
 /// let dev = highwater::device("cuda").or_else(|_| highwater::device("cpu"))?;

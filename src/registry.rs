@@ -18,11 +18,13 @@ pub struct Backend {
     /// `None` if its feature is off.
     discover: Option<Discover>,
     devices: OnceLock<Result<Vec<Device>, Unavailable>>,
+    /// The same backend as a forked child opens it again.
+    in_child: OnceLock<Box<Self>>,
 }
 
 impl Backend {
     pub const fn new(name: &'static str, discover: Option<Discover>) -> Self {
-        Self { name, discover, devices: OnceLock::new() }
+        Self { name, discover, devices: OnceLock::new(), in_child: OnceLock::new() }
     }
 }
 
@@ -36,7 +38,12 @@ pub struct Registry {
 
 impl Registry {
     pub fn devices(self, backend: &'static Backend) -> Result<&'static [Device], &'static Unavailable> {
-        backend.devices.get_or_init(|| self.load(backend)).as_deref()
+        let devices = backend.devices.get_or_init(|| self.load(backend)).as_deref()?;
+        // The CPU has no driver that a fork could lose, and nothing to wait for.
+        if backend.name == CPU && devices.iter().any(|cpu| matches!(cpu.sync(), Err(Error::Forked { .. }))) {
+            return self.devices(backend.in_child.get_or_init(|| Box::new(Backend::new(CPU, backend.discover))));
+        }
+        Ok(devices)
     }
 
     fn load(self, backend: &Backend) -> Result<Vec<Device>, Unavailable> {

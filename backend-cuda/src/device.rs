@@ -10,6 +10,7 @@ use highwater_core::backend::{DriverResult, PageApi};
 use highwater_core::{Processes, Reading};
 
 use crate::driver::Driver;
+use crate::page_flags::PageFlags;
 use crate::peers::Sharing;
 use crate::{BACKEND, attrs, mps, nvml};
 
@@ -22,7 +23,7 @@ pub struct Cuda {
     pub nvml: nvml::Link,
     pub sharing: Mutex<Sharing>,
     /// Whether pages work with the RDMA flag, once that is known.
-    pub has_rdma: OnceLock<bool>,
+    pub page_flags: OnceLock<PageFlags>,
     pub mps_limit_bytes: Option<u64>,
     /// Whether the host keeps file cache in the card's memory, as on Grace Hopper, and gives it up on demand.
     pub is_coherent: bool,
@@ -44,7 +45,7 @@ impl Cuda {
             card,
             nvml: nvml::Link::default(),
             sharing: Mutex::default(),
-            has_rdma: OnceLock::new(),
+            page_flags: OnceLock::new(),
             mps_limit_bytes: None,
             is_coherent: false,
             context: OnceLock::new(),

@@ -11,10 +11,10 @@ pub mod interop;
 mod memory;
 mod mps;
 mod nvml;
+mod page_flags;
 mod pages;
 mod peers;
 mod processes;
-mod rdma;
 
 use highwater_backend_twin::Gpu;
 use highwater_core::{DeviceApi, Unavailable};

@@ -11,6 +11,7 @@ use highwater_core::{DriverError, DriverErrorKind};
 
 use crate::device::Cuda;
 use crate::driver::PageCalls;
+use crate::page_flags::PageFlags;
 
 impl Cuda {
     fn page_calls(&self) -> DriverResult<&'static PageCalls> {
@@ -18,27 +19,30 @@ impl Cuda {
         self.driver.pages.as_ref().ok_or_else(missing)
     }
 
-    fn page_properties(&self, rdma: bool) -> sys::CUmemAllocationProp {
+    fn page_properties(&self, flags: PageFlags) -> sys::CUmemAllocationProp {
         let mut properties = sys::CUmemAllocationProp {
             type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
             location: location(self.ordinal),
             // SAFETY: zero is valid for every field, and asks for nothing special.
             ..unsafe { mem::zeroed() }
         };
-        properties.allocFlags.gpuDirectRDMACapable = rdma.into();
+        properties.allocFlags.gpuDirectRDMACapable = flags.rdma.into();
+        if flags.exportable {
+            properties.requestedHandleTypes = sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+        }
         properties
     }
 
-    fn least_page_bytes(&self, rdma: bool) -> DriverResult<u64> {
-        let (calls, properties) = (self.page_calls()?, self.page_properties(rdma));
+    fn least_page_bytes(&self, flags: PageFlags) -> DriverResult<u64> {
+        let (calls, properties) = (self.page_calls()?, self.page_properties(flags));
         let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
         // SAFETY: the driver reads the properties, and writes one `usize`.
         Ok(out(|bytes| unsafe { calls.granularity.run((bytes, &properties, minimum)) })? as u64)
     }
 
-    pub fn new_page(&self, bytes: u64, rdma: bool) -> DriverResult<RawPage> {
+    pub fn new_page(&self, bytes: u64, flags: PageFlags) -> DriverResult<RawPage> {
         let (calls, bytes) = (self.page_calls()?, usize::try_from(bytes).unwrap_or(usize::MAX));
-        let properties = self.page_properties(rdma);
+        let properties = self.page_properties(flags);
         // SAFETY: the driver reads the properties, and writes one handle.
         self.within(|| out(|page| unsafe { calls.create.run((page, bytes, &properties, 0)) })).map(RawPage)
     }
@@ -75,9 +79,9 @@ fn location(ordinal: c_int) -> sys::CUmemLocation {
 // with two calls, and it undoes the first if the second fails.
 unsafe impl PageApi for Cuda {
     fn granularity_bytes(&self) -> DriverResult<u64> {
-        // Whether the flag works shows only in a context, so the answer suits pages of both kinds.
-        let with_rdma = if self.claims_rdma() { self.least_page_bytes(true).unwrap_or(0) } else { 0 };
-        Ok(self.least_page_bytes(false)?.max(with_rdma))
+        // Whether a flag works shows only in a context, so the answer suits pages of every kind.
+        let flagged = self.flags_to_try().filter_map(|flags| self.least_page_bytes(flags).ok());
+        Ok(flagged.fold(self.least_page_bytes(PageFlags::NONE)?, u64::max))
     }
 
     /// CUDA orders two addresses of one page by kernel boundaries, events and stream order.
@@ -97,7 +101,7 @@ unsafe impl PageApi for Cuda {
     }
 
     unsafe fn create_page(&self, bytes: u64) -> DriverResult<RawPage> {
-        self.new_page(bytes, self.rdma_works())
+        self.new_page(bytes, self.working_flags())
     }
 
     unsafe fn destroy_page(&self, page: RawPage, _bytes: u64) -> DriverResult<()> {

@@ -76,6 +76,14 @@ impl Budget {
 }
 
 impl Executor {
+    /// What the whole pool holds from the driver.
+    pub fn pools_held_bytes(&self) -> u64 {
+        match self.budget.is_shared.load(Ordering::Relaxed) {
+            true => self.budget.held_bytes(),
+            false => self.source.with(|heap, _| heap.held_bytes()),
+        }
+    }
+
     /// Lowers the heap's ceiling by what the pool's other heaps hold. They cannot grow while the caller holds the
     /// miss lock.
     pub(super) fn take_share(&self) {

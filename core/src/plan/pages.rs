@@ -67,7 +67,7 @@ pub fn plan(heap: &Heap, miss: &Miss, spare: &mut Vec<Slice>) -> Plan {
 fn is_allowed(heap: &Heap, miss: &Miss, can_alias: bool, growth_bytes: u64) -> bool {
     let usage = heap.usage();
     usage.reserved_bytes + growth_bytes
-        <= heap.policy.page_allowance_bytes(can_alias, usage.allocated_bytes + miss.bytes)
+        <= heap.policy.page_allowance_bytes(heap.config(), can_alias, usage.allocated_bytes + miss.bytes)
 }
 
 /// Where new pages would go.

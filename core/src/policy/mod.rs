@@ -245,14 +245,15 @@ impl GrowthPolicy {
 /// Pages.
 impl GrowthPolicy {
     /// Up to here the pool grows without looking for idle pages.
-    pub fn page_allowance_bytes(&self, can_alias: bool, allocated: u64) -> u64 {
+    pub fn page_allowance_bytes(&self, config: &Config, can_alias: bool, allocated: u64) -> u64 {
         let peak = self.peak_bytes.max(allocated);
-        peak + if can_alias {
+        let margin = if can_alias {
             let widening = (self.dear_view_bytes() / VIEW_WIDENING_DIVISOR).min(percent(peak, VIEW_WIDENING_PERCENT));
             (widening + self.widening_bytes).min(percent(peak, MAX_VIEW_MARGIN_PERCENT))
         } else {
             (percent(peak, MOVE_MARGIN_PERCENT) + self.widening_bytes).min(percent(peak, MAX_MOVE_MARGIN_PERCENT))
-        }
+        };
+        peak + config.max_margin.map_or(margin, |share| margin.min((peak as f64 * share) as u64))
     }
 
     fn dear_view_bytes(&self) -> u64 {
@@ -262,7 +263,7 @@ impl GrowthPolicy {
     /// What is worth a view for a buffer of `bytes`, if growing instead would hold `reserved`.
     pub fn stitch_threshold(&self, config: &Config, bytes: u64, allocated: u64, reserved: u64) -> StitchThreshold {
         let pages = if config.limit_bytes.is_some() { STITCH_FROM_PAGES_IF_LIMITED } else { STITCH_FROM_PAGES };
-        let (allowance, least) = (self.page_allowance_bytes(true, allocated), pages * config.granule_bytes);
+        let (allowance, least) = (self.page_allowance_bytes(config, true, allocated), pages * config.granule_bytes);
         if reserved > allowance + allowance / NEAR_PEAK_DIVISOR + 2 * least {
             StitchThreshold { piece_bytes: config.granule_bytes, saving_bytes: bytes / STITCH_SAVING_DIVISOR }
         } else {

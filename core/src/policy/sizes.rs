@@ -60,6 +60,10 @@ pub struct Config {
     pub small_bytes: u64,
     pub max_block_bytes: u64,
     pub can_alias: bool,
+    /// The user's cap on the margin above the peak, as a share of the peak.
+    pub max_margin: Option<f64>,
+    /// Whether to take memory that the device promises and does not have.
+    pub may_overcommit: bool,
 }
 
 fn power_of_two_below(bytes: u64) -> u64 {

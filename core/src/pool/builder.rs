@@ -22,6 +22,8 @@ pub struct PoolBuilder {
     backing: Option<Backing>,
     unit_bytes: Option<u64>,
     pinned_limit_bytes: Option<u64>,
+    max_margin: Option<f64>,
+    may_overcommit: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -32,7 +34,15 @@ enum Limit {
 
 impl PoolBuilder {
     pub(super) fn new(device: &Device) -> Self {
-        Self { device: device.clone(), limit: None, backing: None, unit_bytes: None, pinned_limit_bytes: None }
+        Self {
+            device: device.clone(),
+            limit: None,
+            backing: None,
+            unit_bytes: None,
+            pinned_limit_bytes: None,
+            max_margin: None,
+            may_overcommit: true,
+        }
     }
 
     /// The most that the pool may hold from the driver, pinned host memory apart. With pages it is
@@ -81,11 +91,42 @@ impl PoolBuilder {
         self
     }
 
+    /// Caps how far above its peak a pool on pages grows while it has idle pages to use, as a share of that peak.
+    ///
+    /// By default that margin widens when keeping it takes many driver calls, so that a workload which repeats stops
+    /// making them. A low cap holds less memory, and goes on mapping pages.
+    ///
+    /// ```
+    /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
+    /// let tightest = highwater_core::Pool::builder(&dev).max_margin(0.0).build()?;
+    /// # Ok::<(), highwater_core::Error>(())
+    /// ```
+    pub fn max_margin(mut self, share: f64) -> Self {
+        self.max_margin = Some(share);
+        self
+    }
+
+    /// Sets whether the pool may grow by more than the device has available, where the device
+    /// [overcommits](crate::backend::Properties::overcommits), as the CPU does. By default it may.
+    ///
+    /// If it may not, such an allocation runs out of memory, where writing to it could have had the process killed.
+    /// The CPU's figure leaves out swap, and counts memory only once it has been written.
+    ///
+    /// ```
+    /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
+    /// let careful = highwater_core::Pool::builder(&dev).overcommit(false).build()?;
+    /// # Ok::<(), highwater_core::Error>(())
+    /// ```
+    pub fn overcommit(mut self, is_allowed: bool) -> Self {
+        self.may_overcommit = is_allowed;
+        self
+    }
+
     /// Makes the pool, which takes no memory until it is asked for some.
     ///
     /// # Errors
     ///
-    /// [`Error::InvalidArgument`] for a fraction or a unit out of range, and [`Error::Unsupported`]
+    /// [`Error::InvalidArgument`] for a fraction, unit or margin out of range, and [`Error::Unsupported`]
     /// for pages that the driver cannot map, or a fraction of an unknown total.
     pub fn build(self) -> Result<Pool> {
         let device = &self.device;
@@ -123,6 +164,9 @@ impl PoolBuilder {
                 device.size_cap()
             )));
         }
+        if let Some(share) = self.max_margin.filter(|share| !(0.0..).contains(share)) {
+            return Err(Error::invalid(format!("a margin of {share} is no share of the peak: give 0 or more")));
+        }
         let ceiling = limit.into_iter().chain(total).fold(NO_CEILING, u64::min);
 
         let pages = pages.filter(|pages| self.backing.is_some() || pages.is_preferred());
@@ -146,6 +190,8 @@ impl PoolBuilder {
             small_bytes: Config::small_bytes(unit_bytes, alignment),
             max_block_bytes: device.size_cap(),
             can_alias: false,
+            max_margin: self.max_margin,
+            may_overcommit: self.may_overcommit,
         };
         let on_pages = |granule: u64| {
             let granule = granule.max(alignment);

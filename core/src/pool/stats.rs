@@ -131,6 +131,19 @@ impl PoolStats {
 }
 
 impl Pool {
+    /// What the pool holds from the driver, and so counts against its limit. Unlike [`stats`](Self::stats), it takes
+    /// the same short time however many buffers there are.
+    ///
+    /// ```
+    /// # let pool = highwater_core::Pool::builder(highwater_core::sim::Sim::new(1 << 30).device()).build()?;
+    /// drop(pool.alloc(8 << 20)?);
+    /// assert_eq!(pool.reserved_bytes(), 8 << 20);
+    /// # Ok::<(), highwater_core::Error>(())
+    /// ```
+    pub fn reserved_bytes(&self) -> u64 {
+        self.executor.pools_held_bytes()
+    }
+
     /// The pool's figures and blocks. It calls no driver, but visits every buffer, so prefer
     /// [`Device::stats`](crate::Device::stats) in a hot loop.
     pub fn stats(&self) -> PoolStats {

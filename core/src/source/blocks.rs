@@ -15,6 +15,7 @@ pub struct Forgotten(Vec<(RawAllocation, u64)>);
 impl Source {
     /// Adds a block of `size`, and claims its first `bytes`.
     pub fn add_block(&self, size: u64, owner: Owner, bytes: u64) -> Result<NodeId, Refusal> {
+        self.check_commitment(size)?;
         let allocation = self.device.driver_alloc(size)?;
         Ok(self.with(|heap, ledger| {
             let extent = Extent { address: ledger.new_addresses(size), bytes: size };

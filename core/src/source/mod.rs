@@ -17,7 +17,7 @@ pub use fences::Reach;
 
 use crate::device::Device;
 use crate::heap::Heap;
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, Refusal};
 use crate::sync::LockedBy;
 
 pub struct Source {
@@ -44,5 +44,13 @@ impl Source {
     /// What a card says that it has left, if that is exact.
     pub fn available_bytes(&self) -> Option<u64> {
         self.device.exactly_available_bytes()
+    }
+
+    /// Refuses `bytes` more in place of a device that would not, if the pool is not to overcommit.
+    fn check_commitment(&self, bytes: u64) -> Result<(), Refusal> {
+        let is_checked =
+            bytes > 0 && self.device.properties().overcommits && self.with(|heap, _| !heap.config().may_overcommit);
+        let available = || self.device.api().ok()?.memory().ok()?.available_bytes;
+        if is_checked && available().is_some_and(|available| bytes > available) { Err(Refusal::Full) } else { Ok(()) }
     }
 }

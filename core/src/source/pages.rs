@@ -112,6 +112,7 @@ impl Source {
     /// Finding out page by page that `bytes` are too many would fill the card for a moment. Yet some drivers
     /// give more than their figure says, so it is asked, once, for the whole.
     pub(super) fn probe(&self, bytes: u64) -> Result<(), Refusal> {
+        self.check_commitment(bytes)?;
         if bytes > 0 && self.available_bytes().is_some_and(|available| bytes > available) {
             // SAFETY: the size is the sum of some pages, and the new one is never mapped.
             unsafe { self.destroy_page(self.device.taking(self.page_api()?.create_page(bytes))?, bytes) }?;
