@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyString;
 
 /// Of a deeper stack, the innermost are kept.
-const MAX_FRAMES: usize = 256;
+pub const MAX_FRAMES: usize = 256;
 
 /// The histories that are alive, and the devices that record call sites.
 static READERS: AtomicUsize = AtomicUsize::new(0);
@@ -38,9 +38,14 @@ pub fn record(device: &Device, is_on: bool) {
     device.record_call_sites(is_on);
 }
 
+#[inline]
+pub fn is_wanted() -> bool {
+    READERS.load(Ordering::Relaxed) > 0
+}
+
 /// The caller's stack, without highwater's own frames. It runs no Python code.
 pub fn wanted_stack(py: Python<'_>) -> Option<CallStack> {
-    if READERS.load(Ordering::Relaxed) == 0 {
+    if !is_wanted() {
         return None;
     }
     let innermost = py.import(intern!(py, "sys")).and_then(|sys| sys.call_method0(intern!(py, "_getframe"))).ok();

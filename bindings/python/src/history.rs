@@ -18,16 +18,23 @@ pub struct History {
     _stacks: Reader,
 }
 
+impl History {
+    pub fn start(device: &highwater::Device, max_entries: Option<usize>) -> Self {
+        let mut builder = highwater::history::History::builder(device);
+        if let Some(count) = max_entries {
+            builder = builder.max_entries(count);
+        }
+        Self { log: Detached::new(builder.start()), _stacks: Reader::new() }
+    }
+}
+
 #[pymethods]
 impl History {
     #[new]
     #[pyo3(signature = (device, *, max_entries=None))]
     fn new(device: &Bound<'_, PyAny>, max_entries: Option<usize>) -> PyResult<Self> {
-        let mut builder = highwater::history::History::builder(&device_of(device)?);
-        if let Some(count) = max_entries {
-            builder = builder.max_entries(count);
-        }
-        Ok(Self { log: Detached::new(device.py().detach(|| builder.start())), _stacks: Reader::new() })
+        let (py, device) = (device.py(), device_of(device)?);
+        Ok(py.detach(|| Self::start(&device, max_entries)))
     }
 
     /// Writes the pickle that PyTorch's memory viewer reads. Recording goes on.

@@ -10,6 +10,8 @@
 mod array;
 mod buffer;
 mod call_sites;
+#[cfg(target_os = "linux")]
+mod clients;
 mod detached;
 mod device;
 mod dlpack;
@@ -23,8 +25,6 @@ mod scope;
 mod sim;
 mod size;
 mod stream;
-#[cfg(target_os = "linux")]
-mod torch;
 mod view;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -43,6 +43,12 @@ mod _native {
     use crate::array::{Array, bfloat16_from, dtype_name, empty, from_bytes, narrow_values, zeros};
     #[pymodule_export]
     use crate::buffer::Buffer;
+    #[cfg(target_os = "linux")]
+    #[pymodule_export]
+    use crate::clients::{
+        client_api, client_configure, client_histories, client_hook_numpy, client_make_pausable, client_pool,
+        client_pools, client_record, client_set_tag, client_stop, client_take_failure,
+    };
     #[pymodule_export]
     use crate::device::{Device, Direct, devices, open, unavailable};
     #[pymodule_export]
@@ -55,9 +61,6 @@ mod _native {
     use crate::sim::Sim;
     #[pymodule_export]
     use crate::stream::{Event, Stream};
-    #[cfg(target_os = "linux")]
-    #[pymodule_export]
-    use crate::torch::{torch_configure, torch_pool, torch_set_tag};
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -1,5 +1,7 @@
 //! Pools.
 
+use std::ffi::c_int;
+
 use highwater::{Backing, Contents, Error};
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
@@ -17,8 +19,9 @@ use crate::stream::Stream;
 #[pyclass(module = "highwater", frozen)]
 pub struct Pool {
     handle: Detached<highwater::Pool>,
-    /// `None` for PyTorch's pool.
+    /// `None` for a pool of PyTorch's and NumPy's, which has an ordinal instead.
     pressure: Option<Py<Pressure>>,
+    clients_ordinal: Option<c_int>,
 }
 
 /// A pool's settings, before they meet a device.
@@ -43,7 +46,7 @@ impl Settings {
         Ok(Self { limit, limit_fraction, backing: backing.map(str::parse).transpose()?, unit_bytes })
     }
 
-    pub fn build(self, device: &highwater::Device) -> highwater::Result<highwater::Pool> {
+    pub fn builder(self, device: &highwater::Device) -> highwater::PoolBuilder {
         let mut builder = highwater::Pool::builder(device);
         if let Some(bytes) = self.limit {
             builder = builder.limit(bytes);
@@ -57,16 +60,16 @@ impl Settings {
         if let Some(bytes) = self.unit_bytes {
             builder = builder.unit_bytes(bytes);
         }
-        builder.build()
+        builder
     }
 }
 
 impl Pool {
-    /// PyTorch holds its tensors' addresses with no lease, and allocates under locks of its own, where Python code
-    /// could deadlock. So its pool can neither pause nor call back.
+    /// PyTorch and NumPy allocate under locks of their own, where Python code could deadlock. So their pools cannot
+    /// call back.
     #[cfg(target_os = "linux")]
-    pub fn of_pytorch(pool: highwater::Pool) -> Self {
-        Self { handle: Detached::new(pool), pressure: None }
+    pub fn of_clients(pool: highwater::Pool, ordinal: c_int) -> Self {
+        Self { handle: Detached::new(pool), pressure: None, clients_ordinal: Some(ordinal) }
     }
 
     /// Runs a call that may allocate, with the GIL released and the pressure callback at hand.
@@ -82,15 +85,8 @@ impl Pool {
     }
 
     fn sibling(&self, py: Python<'_>, handle: highwater::Pool) -> Self {
-        Self { handle: Detached::new(handle), pressure: self.pressure.as_ref().map(|pressure| pressure.clone_ref(py)) }
-    }
-
-    fn unless_pytorchs(&self, py: Python<'_>, what: &str) -> PyResult<&Pressure> {
-        let refusal = || Error::Unsupported {
-            device: self.handle.device().id().to_owned(),
-            what: format!("{what} in PyTorch's pool: make a highwater.Pool, and share its arrays by DLPack"),
-        };
-        self.pressure.as_ref().map(Py::get).ok_or_else(|| exception(py, refusal()))
+        let pressure = self.pressure.as_ref().map(|pressure| pressure.clone_ref(py));
+        Self { handle: Detached::new(handle), pressure, clients_ordinal: self.clients_ordinal }
     }
 }
 
@@ -107,8 +103,12 @@ impl Pool {
     ) -> PyResult<Self> {
         let (limit, unit_bytes) = (limit.map(u64::from), unit_bytes.map(u64::from));
         let (py, device) = (device.py(), device_of(device)?);
-        let pool = run(py, || Settings::new(limit, limit_fraction, backing, unit_bytes)?.build(&device))?;
-        Ok(Self { handle: Detached::new(pool), pressure: Some(Py::new(py, Pressure::default())?) })
+        let pool = run(py, || Settings::new(limit, limit_fraction, backing, unit_bytes)?.builder(&device).build())?;
+        Ok(Self {
+            handle: Detached::new(pool),
+            pressure: Some(Py::new(py, Pressure::default())?),
+            clients_ordinal: None,
+        })
     }
 
     /// The device that holds the memory.
@@ -145,7 +145,10 @@ impl Pool {
 
     /// Like `tagged`, and makes `tag` one that can be paused. Call it before the tag's first allocation.
     fn pausable(&self, py: Python<'_>, tag: &str) -> PyResult<Self> {
-        self.unless_pytorchs(py, "pausing")?;
+        #[cfg(target_os = "linux")]
+        if self.clients_ordinal.is_some() {
+            run(py, || crate::clients::pools::pausable(&self.handle, tag))?;
+        }
         Ok(self.sibling(py, py.detach(|| self.handle.pausable(tag))))
     }
 
@@ -168,11 +171,19 @@ impl Pool {
     /// Sets what is called with the missing bytes before a call fails for lack of memory. If it returns a true value,
     /// having freed something, the call is tried again. What it raises, the call raises.
     fn on_pressure(&self, py: Python<'_>, callback: Option<Bound<'_, PyAny>>) -> PyResult<()> {
-        self.unless_pytorchs(py, "a pressure callback")?.set(&self.handle, callback)
+        let refusal = || Error::Unsupported {
+            device: self.handle.device().id().to_owned(),
+            what: "a pressure callback in PyTorch's pool: make a highwater.Pool, and share its arrays by DLPack".into(),
+        };
+        self.pressure.as_ref().ok_or_else(|| exception(py, refusal()))?.get().set(&self.handle, callback)
     }
 
     /// Changes the limit, or lifts it. Raises `Error`, and keeps the old one, if the pool cannot get under it.
     fn set_limit(&self, py: Python<'_>, limit: Option<Size>) -> PyResult<()> {
+        #[cfg(target_os = "linux")]
+        if let Some(ordinal) = self.clients_ordinal {
+            return run(py, || crate::clients::pools::set_limit(ordinal, limit.map(u64::from)));
+        }
         self.attempt(py, |pool| Ok(pool.set_limit(limit.map(u64::from))?))
     }
 

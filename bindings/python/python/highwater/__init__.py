@@ -3,6 +3,7 @@
 It answers three questions: will it fit, what holds the memory, and why did it run out.
 """
 
+from . import numpy as numpy
 from . import torch as torch
 from ._native import (
     Array,
@@ -39,7 +40,7 @@ from ._records import (
     TagStats,
 )
 
-# Without `torch`, which a star import would put in place of PyTorch.
+# Without `numpy` and `torch`, which a star import would put in place of NumPy and PyTorch.
 __all__ = [
     "Array",
     "BlockStats",

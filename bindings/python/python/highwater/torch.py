@@ -1,110 +1,120 @@
-"""PyTorch's CUDA tensors in highwater's pools. PyTorch is imported only by `install`."""
+"""PyTorch's tensors in highwater's pools. PyTorch is imported only by `install`."""
 
-import ctypes
-import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import permutations
+import os
+import warnings
+from contextlib import AbstractContextManager
+from typing import Any
 
-from . import _native
+from . import _allocators, _native, _pluggable, _subclass
 from ._native import Pool
-from ._records import Error
+from ._records import Error, Size
 
 __all__ = ["install", "pool", "tagged"]
-
-# The allocator's private setters, and the entry point that each is given.
-_HOOKS = {
-    "set_record_stream_fn": "highwater_torch_record_stream",
-    "set_reset_fn": "highwater_torch_empty_cache",
-    "set_memory_fraction_fn": "highwater_torch_set_fraction",
-    "set_begin_allocate_to_pool": "highwater_torch_refuse_private_pool",
-}
-
-_is_installed = False
-
-# The tags of the open `tagged` blocks, oldest first. Blocks of different threads end in any order.
-_open_tags: dict[object, str] = {}
-_open_tags_lock = threading.RLock()
 
 
 def install(
     *,
-    limit: int | None = None,
+    device: object = "cuda",
+    limit: Size | None = None,
     limit_fraction: float | None = None,
     backing: str | None = None,
-    unit_bytes: int | None = None,
+    unit_bytes: Size | None = None,
 ) -> None:
-    """Makes highwater PyTorch's CUDA allocator, for good. Call it once, before PyTorch uses CUDA.
+    """Makes highwater PyTorch's allocator on every CUDA device, or on the CPU, for good.
 
-    Each device gets a pool with these settings, which are those of `Pool`. The default backing is
-    blocks if two visible devices cannot be peers, since PyTorch could not copy pages between them.
+    Call it once for each, and for CUDA before PyTorch uses it. Each device gets a pool with these settings, which are
+    those of `Pool`. The first call with a release of PyTorch compiles some C++.
     """
-    global _is_installed
     import torch
 
-    if _is_installed:
-        raise Error("highwater is PyTorch's allocator already: call install() once")
-    if sys.platform != "linux" or torch.version.cuda is None:
-        raise Error("highwater's allocator needs Linux, and a PyTorch built for CUDA")
+    kind = torch.device(device).type
+    if kind not in ("cuda", "cpu"):
+        raise ValueError(f"highwater can be PyTorch's allocator on 'cuda' or 'cpu', and not on {kind!r}")
+    is_new = _allocators.is_new(kind, f"PyTorch's {kind.upper()} allocator")
+    if is_new and kind == "cuda":
+        _check_cuda()
+    _allocators.configure(kind, limit, limit_fraction, backing, unit_bytes)
+    if not is_new:
+        return
+    try:
+        _subclass.install(kind)
+    except _subclass.UnavailableError as reason:
+        if kind == "cpu":
+            raise Error(f"highwater cannot be PyTorch's CPU allocator: {reason}") from None
+        warnings.warn(
+            f"highwater falls back to PyTorch's pluggable allocator, under which PyTorch's memory statistics, "
+            f"CUDA graphs and sharing between processes raise errors: {reason}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        _pluggable.install(has_backing=backing is not None)
+    else:
+        if kind == "cuda":
+            _prepare_receivers()
+    _allocators.add(kind)
+
+
+def pool(device: object = None) -> Pool:
+    """The pool that holds PyTorch's tensors on a device, given as PyTorch takes it.
+
+    The default is the first CUDA device, or the CPU if highwater is the allocator only there.
+    """
+    _allocators.check("cuda", "cpu", call="highwater.torch.install()")
+    import torch
+
+    if device is None:
+        device = 0 if "cuda" in _allocators.installed else "cpu"
+    place = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    _allocators.check(place.type, call=f"highwater.torch.install(device={place.type!r})")
+    if place.type == "cpu":
+        return _native.client_pool(_allocators.CPU)
+    return _native.client_pool(torch.cuda.current_device() if place.index is None else place.index)
+
+
+def tagged(tag: str, *, pausable: bool = False) -> AbstractContextManager[None]:
+    """Counts tensors made in the block under `tag`: those of all threads, since `backward` has its own.
+
+    A `pausable` tag has pages to itself, which `pool().pause(tag)` gives back.
+    """
+    _allocators.check("cuda", "cpu", call="highwater.torch.install()")
+    return _allocators.tagged(tag, pausable)
+
+
+def _check_cuda() -> None:
+    import torch
+
+    if torch.version.cuda is None:
+        raise Error("this PyTorch is not built for CUDA: for its CPU tensors, call install(device='cpu')")
     if torch.cuda.is_initialized():
         raise Error(
             "PyTorch has initialised CUDA, so its allocator is fixed: call highwater.torch.install() "
             "before making any CUDA tensor or stream, or asking for a device's properties"
         )
-    if backing is None and not _can_all_be_peers():
-        backing = "blocks"
-    _native.torch_configure(limit, limit_fraction, backing, unit_bytes)
-
-    path = _native.__file__
-    allocator = torch.cuda.memory.CUDAPluggableAllocator(path, "highwater_torch_alloc", "highwater_torch_free")
-    library = ctypes.CDLL(path)
-    for setter, entry_point in _HOOKS.items():
-        getattr(allocator.allocator(), setter)(ctypes.cast(library[entry_point], ctypes.c_void_p).value)
-    torch.cuda.memory.change_current_allocator(allocator)
-    _is_installed = True
+    for prefix in ("TORCH_", ""):
+        name = f"{prefix}NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
+        if os.environ.get(name, "0").lower() in ("1", "y", "yes", "t", "true"):
+            raise Error(f"NCCL cannot register pages that move: unset {name}, and register a torch.cuda.MemPool")
 
 
-def pool(device: int = 0) -> Pool:
-    """The pool that holds PyTorch's tensors on the CUDA device of that index."""
-    _check_installed()
-    return _native.torch_pool(device)
+def _prepare_receivers() -> None:
+    """PyTorch pickles a CUDA tensor as a call of this function, which in the receiver would not know our pages."""
+    from torch.multiprocessing import reductions
+
+    global _pytorchs_rebuild
+    _pytorchs_rebuild, reductions.rebuild_cuda_tensor = reductions.rebuild_cuda_tensor, _rebuild_cuda_tensor
 
 
-@contextmanager
-def tagged(tag: str) -> Iterator[None]:
-    """Counts tensors made in the block under `tag`: those of all threads, since `backward` has its own."""
-    _check_installed()
-    block = object()
-    with _open_tags_lock:
-        _native.torch_set_tag(tag)
-        _open_tags[block] = tag
-    try:
-        yield
-    finally:
-        with _open_tags_lock:
-            del _open_tags[block]
-            _native.torch_set_tag(next(reversed(_open_tags.values()), ""))
+_pytorchs_rebuild: Any = None
 
 
-def _can_all_be_peers() -> bool:
-    """Asks the driver, which opens no context for it. Asking PyTorch would fix its allocator.
+def _rebuild_cuda_tensor(*arguments: object) -> object:
+    import torch
 
-    Between devices that are not peers only `cudaMemcpyPeerAsync` copies mapped pages, and under a
-    plugged allocator PyTorch always calls `cudaMemcpyAsync`.
-    """
-    _native.device("cuda:0")  # Starts the driver, or says why it cannot.
-    driver = ctypes.CDLL("libcuda.so.1")
-
-    def ask(call: str, *arguments: int) -> int:
-        answer = ctypes.c_int()
-        status = driver[call](ctypes.byref(answer), *arguments)
-        return answer.value if status == 0 else 0
-
-    devices = [ask("cuDeviceGet", ordinal) for ordinal in range(ask("cuDeviceGetCount"))]
-    return all(ask("cuDeviceCanAccessPeer", *pair) for pair in permutations(devices, 2))
-
-
-def _check_installed() -> None:
-    if not _is_installed:
-        raise Error("highwater is not PyTorch's allocator: call highwater.torch.install() first")
+    if "cuda" not in _allocators.installed and not torch.cuda.is_initialized():
+        install()
+    if _pytorchs_rebuild is None:
+        raise Error(
+            "this tensor is from a process whose allocator is highwater: call highwater.torch.install() "
+            "here too, before using CUDA, or start the program with `highwater run`"
+        )
+    return _pytorchs_rebuild(*arguments)

@@ -1,0 +1,79 @@
+"""What `highwater.torch` and `highwater.numpy` share: which of them are installed, and the current tag."""
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from . import _native
+from ._records import Error, Size
+
+# The CPU's ordinal, as in PyTorch.
+CPU = -1
+
+# Of "cuda", "cpu" and "numpy".
+installed: set[str] = set()
+# Under `highwater run`, which has called `install` before the script could.
+is_run = False
+
+# The tags of the open `tagged` blocks, oldest first. Blocks of different threads end in any order.
+_open_tags: dict[object, str] = {}
+_open_tags_lock = threading.RLock()
+
+
+def is_new(client: str, name: str) -> bool:
+    """Whether `client` has yet to be installed. Raises if it cannot be, or has been."""
+    if sys.platform != "linux":
+        raise Error(f"highwater can be {name} only on Linux")
+    if client in installed and not is_run:
+        raise Error(f"highwater is {name} already: call install() once")
+    return client not in installed
+
+
+def configure(
+    client: str, limit: Size | None, limit_fraction: float | None, backing: str | None, unit_bytes: Size | None
+) -> None:
+    _native.client_configure(client != "cuda", limit, limit_fraction, backing, unit_bytes)
+
+
+def add(client: str) -> None:
+    if not installed:
+        atexit.register(_native.client_stop)
+        os.register_at_fork(before=_trim_cpu, after_in_child=_renew_lock)
+    installed.add(client)
+
+
+def check(*clients: str, call: str) -> None:
+    if installed.isdisjoint(clients):
+        raise Error(f"highwater is not the allocator there: call {call} first")
+
+
+@contextmanager
+def tagged(tag: str, pausable: bool) -> Iterator[None]:
+    if pausable:
+        _native.client_make_pausable(tag)
+    block = object()
+    with _open_tags_lock:
+        _native.client_set_tag(tag)
+        _open_tags[block] = tag
+    try:
+        yield
+    finally:
+        with _open_tags_lock:
+            del _open_tags[block]
+            _native.client_set_tag(next(reversed(_open_tags.values()), ""))
+
+
+def _trim_cpu() -> None:
+    """A child would keep its own copy of each idle page that the parent then writes."""
+    for pool in _native.client_pools():
+        if pool.device.id == "cpu":
+            with suppress(Error):
+                pool.trim()
+
+
+def _renew_lock() -> None:
+    global _open_tags_lock
+    _open_tags_lock = threading.RLock()

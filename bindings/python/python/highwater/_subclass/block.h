@@ -1,0 +1,104 @@
+// The record of one allocation, and the freed ones that other streams may still use.
+#pragma once
+
+#include <c10/cuda/CUDAGuard.h>
+
+#include <deque>
+#include <unordered_map>
+
+#include "api.h"
+#include "sharing.h"
+
+namespace highwater {
+
+using c10::cuda::CUDAStream;
+using Context = std::shared_ptr<c10::GatheredContext>;
+
+struct FreeBuffer {
+  void operator()(Buffer *buffer) const { api->cuda_free(buffer); }
+};
+
+struct Block {
+  void *address;
+  size_t bytes;
+  c10::Stream stream;
+  const Line *line;
+  // Null if PyTorch's own allocator has the block, and then knows the rest.
+  std::unique_ptr<Buffer, FreeBuffer> buffer;
+  Context context;
+  // From `record_stream`.
+  std::vector<CUDAStream> users;
+  std::unique_ptr<Offer> offer;
+};
+
+// The pool could watch those streams itself, but not another device's, nor one that its owner then destroys.
+class Awaited {
+ public:
+  bool empty() const { return entries_.empty(); }
+
+  // An event that is recorded in a capture marks no real work, so during one that is left to the next poll.
+  void add(Block block, std::shared_ptr<Buffer> buffer, bool is_capturing) {
+    void *address = block.address;
+    size_t users = block.users.size();
+    entries_.emplace(address, Entry{std::move(block), std::move(buffer), users});
+    is_capturing ? unmarked_.push_back(address) : mark_ends(address);
+  }
+
+  // Shows `finish` the blocks that all their streams have passed, and gives them back to the pool.
+  template <class Finish>
+  void poll(bool waits, Finish finish) {
+    for (void *address : std::exchange(unmarked_, {})) mark_ends(address);
+    for (auto &[_, ends] : ends_) {
+      for (; !ends.empty() && has_passed(ends.front().event, waits); ends.pop_front()) {
+        C10_CUDA_CHECK_WARN(cudaEventDestroy(ends.front().event));
+        auto entry = entries_.find(ends.front().address);
+        if (--entry->second.users_left > 0) continue;
+        finish(entry->second.block);
+        entries_.erase(entry);
+      }
+    }
+    std::erase_if(ends_, [](const auto &stream) { return stream.second.empty(); });
+  }
+
+  template <class Visit>
+  void for_each(Visit visit) const {
+    for (const auto &[_, entry] : entries_) visit(entry.block);
+  }
+
+ private:
+  struct Entry {
+    Block block;
+    std::shared_ptr<Buffer> buffer;
+    size_t users_left;
+  };
+
+  struct End {
+    cudaEvent_t event;
+    void *address;
+  };
+
+  // If this throws, the block is never reused.
+  void mark_ends(void *address) {
+    for (CUDAStream user : entries_.at(address).block.users) {
+      c10::cuda::CUDAGuard guard(user.device_index());
+      cudaEvent_t event;
+      C10_CUDA_CHECK(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+      C10_CUDA_CHECK(cudaEventRecord(event, user.stream()));
+      ends_[user].push_back({event, address});
+    }
+  }
+
+  static bool has_passed(cudaEvent_t event, bool waits) {
+    cudaError_t status = waits ? cudaEventSynchronize(event) : cudaEventQuery(event);
+    if (status == cudaErrorNotReady) return (void)cudaGetLastError(), false;
+    C10_CUDA_CHECK(status);
+    return true;
+  }
+
+  std::unordered_map<void *, Entry> entries_;
+  std::vector<void *> unmarked_;
+  // In each stream's order, so a poll asks about few.
+  std::unordered_map<CUDAStream, std::deque<End>> ends_;
+};
+
+}  // namespace highwater

@@ -1,0 +1,46 @@
+//! Forks, as of a `DataLoader`'s workers.
+//!
+//! The child inherits live tensors, which it may read, resize and free, so our tables must be whole there: the
+//! forking thread holds their locks across the fork. The pools themselves stay the parent's. In the child their
+//! buffers are dropped without a lock, and new ones come from a pool of its own.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::sync::{MutexGuard, Once};
+
+use super::lines::{LINES, Lines};
+use super::pools::{POOLS, Pools};
+use super::{frames, live};
+use crate::lock;
+
+struct Held {
+    pools: MutexGuard<'static, Pools>,
+    _lines: MutexGuard<'static, Lines>,
+    _tables: Vec<MutexGuard<'static, live::Table>>,
+}
+
+thread_local! {
+    static HELD: Cell<Option<Held>> = const { Cell::new(None) };
+}
+
+extern "C" fn before() {
+    let hold = || Held { pools: lock(&POOLS), _lines: lock(&LINES), _tables: live::lock_each().collect() };
+    _ = HELD.try_with(|held| held.set(Some(hold())));
+}
+
+extern "C" fn in_parent() {
+    _ = HELD.try_with(Cell::take);
+}
+
+extern "C" fn in_child() {
+    frames::forget_parents_threads();
+    if let Ok(Some(mut held)) = HELD.try_with(Cell::take) {
+        held.pools.leave_to_parent();
+    }
+}
+
+pub fn watch() {
+    static ONCE: Once = Once::new();
+    // SAFETY: the handlers only take and release locks whose holders never fork, and Python never unloads a module.
+    ONCE.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
+}

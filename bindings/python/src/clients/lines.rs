@@ -1,0 +1,75 @@
+//! The Python lines that hold clients' memory.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::fmt::Write;
+use std::sync::Mutex;
+
+use bytesize::ByteSize;
+use highwater::Frame;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::frames;
+use crate::{call_sites, lock};
+
+const LINES_SHOWN: usize = 5;
+
+/// Lines are never forgotten, and a program that generates code could make them without end.
+const MAX_LINES: usize = 1 << 18;
+
+/// A line in one of these says how the memory was asked for, and not what for.
+const CLIENT_FOLDERS: [&str; 3] = ["-packages/torch/", "-packages/numpy/", "-packages/highwater/"];
+
+/// Taken only when a thread first meets a line.
+pub(super) static LINES: Mutex<Lines> = Mutex::new(HashMap::with_hasher(FxBuildHasher));
+
+pub type Lines = FxHashMap<Frame, &'static Line>;
+
+pub struct Line {
+    pub frame: Frame,
+    pub is_clients: bool,
+}
+
+pub fn intern(frame: Frame) -> Option<&'static Line> {
+    let mut lines = lock(&LINES);
+    if lines.len() >= MAX_LINES {
+        return lines.get(&frame).copied();
+    }
+    Some(lines.entry(frame).or_insert_with_key(|frame| {
+        let is_clients = CLIENT_FOLDERS.iter().any(|folder| frame.file.contains(folder));
+        Box::leak(Box::new(Line { frame: frame.clone(), is_clients }))
+    }))
+}
+
+/// Runs `work` under this thread's Python stack, if a history or the device's call sites will show it.
+#[inline]
+pub fn under_stack<T>(work: impl FnOnce() -> T) -> T {
+    match call_sites::is_wanted().then(frames::stack).flatten() {
+        Some(stack) => stack.enter(work),
+        None => work(),
+    }
+}
+
+/// The lines that hold most, given the line and bytes of each allocation, as the end of an out-of-memory report.
+pub fn describe(holdings: impl IntoIterator<Item = (Option<&'static Line>, u64)>) -> String {
+    let mut sums = FxHashMap::<Option<&Frame>, (u64, u64)>::default();
+    for (line, bytes) in holdings {
+        let (sum, count) = sums.entry(line.map(|line| &line.frame)).or_default();
+        (*sum, *count) = (*sum + bytes, *count + 1);
+    }
+    let name = |frame: Option<&Frame>| match frame {
+        Some(frame) => format!("{frame} in {}", frame.function),
+        None => "no known Python line, as in backward's threads".to_owned(),
+    };
+    let mut largest: Vec<_> =
+        sums.into_iter().map(|(frame, (sum, count))| (Reverse(sum), name(frame), count)).collect();
+    largest.sort_unstable();
+    let mut text = String::new();
+    for (index, (Reverse(bytes), name, count)) in largest.into_iter().take(LINES_SHOWN).enumerate() {
+        let (label, plural) = (if index == 0 { "held by" } else { "" }, if count == 1 { "" } else { "s" });
+        // So that a file's name cannot add lines or drive the terminal.
+        let name = name.replace(char::is_control, "\u{FFFD}");
+        _ = write!(text, "\n  {label:8}{name}: {} in {count} allocation{plural}", ByteSize(bytes).display().iec());
+    }
+    text
+}

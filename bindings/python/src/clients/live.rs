@@ -1,0 +1,124 @@
+//! The buffers that clients know only by their addresses.
+#![allow(unsafe_code)]
+
+use std::collections::HashMap;
+use std::ffi::c_int;
+use std::sync::{Mutex, MutexGuard};
+
+use highwater::{Buffer, Error, Result, Stream};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::lines::{self, Line};
+use super::{frames, pools};
+use crate::lock;
+
+/// What PyTorch's own CUDA allocator gives, and so what kernels have come to expect.
+const CUDA_ALIGNMENT_BYTES: u64 = 512;
+
+const SHARD_BITS: u32 = 6;
+
+/// Threads that allocate at once seldom meet in one shard. None is locked across a call to a pool.
+static SHARDS: [Shard; 1 << SHARD_BITS] =
+    [const { Shard(Mutex::new(HashMap::with_hasher(FxBuildHasher))) }; 1 << SHARD_BITS];
+
+#[repr(align(64))]
+struct Shard(Mutex<Table>);
+
+/// By address, which CUDA keeps apart between devices and from the host's.
+pub type Table = FxHashMap<u64, Live>;
+
+pub struct Live {
+    pub buffer: Buffer,
+    pub line: Option<&'static Line>,
+    /// Other devices' streams that use the buffer. Its pool cannot watch them.
+    peers: Vec<Stream>,
+}
+
+fn shard(address: u64) -> MutexGuard<'static, Table> {
+    // Fibonacci hashing, since the low bits of addresses are alike.
+    lock(&SHARDS[(address.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (u64::BITS - SHARD_BITS)) as usize].0)
+}
+
+pub fn lock_each() -> impl Iterator<Item = MutexGuard<'static, Table>> {
+    SHARDS.iter().map(|shard| lock(&shard.0))
+}
+
+/// A buffer of `bytes`, which are not zero, and its address.
+#[inline]
+pub fn place(pool: &highwater::Pool, ordinal: c_int, bytes: u64) -> Result<(Buffer, u64)> {
+    let alignment = if ordinal == pools::CPU { 1 } else { CUDA_ALIGNMENT_BYTES };
+    let bytes = bytes.checked_next_multiple_of(alignment).unwrap_or(bytes);
+    let with_address = |buffer: Buffer| match buffer.address() {
+        Some(address) => Ok((buffer, address)),
+        None => Err(Error::InvalidArgument("a tag was paused while a tensor was made under it".into())),
+    };
+    lines::under_stack(|| match with_address(pool.alloc(bytes)?)? {
+        // Only the user's own arrays in the pool can leave such a gap.
+        (buffer, address) if address % alignment != 0 => {
+            drop(buffer);
+            with_address(pool.alloc_aligned(bytes, alignment)?)
+        }
+        placed => Ok(placed),
+    })
+}
+
+/// No bytes have the address 0, as on PyTorch's own allocator.
+///
+/// # Safety
+///
+/// As [`pools::with_handle`].
+#[inline]
+pub unsafe fn alloc(bytes: u64, ordinal: c_int, stream: usize) -> Result<u64> {
+    if bytes == 0 {
+        return Ok(0);
+    }
+    // SAFETY: the caller's promise.
+    let (buffer, address) = unsafe { pools::with_handle(ordinal, stream, |pool| place(pool, ordinal, bytes)) }?;
+    let line = frames::users_line();
+    shard(address).insert(address, Live { buffer, line, peers: Vec::new() });
+    Ok(address)
+}
+
+/// False if the memory is not ours.
+#[inline]
+pub fn free(address: u64) -> bool {
+    let Some(Live { buffer, peers, .. }) = ({ shard(address).remove(&address) }) else { return false };
+    if peers.iter().any(|stream| stream.sync().is_err()) {
+        // Work may still use it.
+        std::mem::forget(buffer);
+    }
+    true
+}
+
+/// The length of the buffer at `address`, if it is ours.
+pub fn len(address: u64) -> Option<u64> {
+    shard(address).get(&address).map(|live| live.buffer.len())
+}
+
+/// Ignores memory that is not ours, such as a tensor's from DLPack.
+///
+/// # Safety
+///
+/// `stream` is a `cudaStream_t` that is never destroyed.
+pub unsafe fn record_stream(address: u64, stream: usize) -> Result<()> {
+    let Some(device) = shard(address).get(&address).map(|live| live.buffer.device().clone()) else { return Ok(()) };
+    // SAFETY: the caller's promise.
+    let stream = unsafe { pools::stream(&device, stream) }?;
+    match shard(address).get_mut(&address) {
+        Some(live) if *stream.device() == device => live.buffer.record_stream(&stream)?,
+        Some(live) if !live.peers.contains(&stream) => live.peers.push(stream),
+        _ => {}
+    }
+    Ok(())
+}
+
+/// The error's message, and if memory ran out, the lines that hold it.
+pub fn describe(error: &Error) -> String {
+    let Error::OutOfMemory(report) = error else { return error.to_string() };
+    let mut holdings = Vec::new();
+    for table in lock_each() {
+        let on_device = table.values().filter(|live| live.buffer.device().id() == report.device);
+        holdings.extend(on_device.map(|live| (live.line, live.buffer.len())));
+    }
+    format!("{error}{}", lines::describe(holdings))
+}

@@ -1,0 +1,93 @@
+//! Serving the allocations of PyTorch and NumPy, our *clients*, and the functions behind `torch.py` and `numpy.py`.
+//!
+//! A client allocates on any thread, with or without the GIL, and perhaps under locks of its own. So nothing that it
+//! calls here takes the GIL or runs Python code.
+
+mod api;
+mod fork;
+mod frames;
+mod lines;
+mod live;
+mod numpy;
+mod pluggable;
+pub mod pools;
+
+use std::ffi::c_int;
+
+use pyo3::prelude::*;
+
+pub use self::numpy::client_hook_numpy;
+use crate::device::Device;
+use crate::error::run;
+use crate::history::History;
+use crate::pool::{Pool, Settings};
+use crate::size::Size;
+
+/// Sets what the CPU's pool, or else those of the CUDA devices, are built with.
+#[pyfunction]
+pub fn client_configure(
+    py: Python<'_>,
+    is_cpu: bool,
+    limit: Option<Size>,
+    limit_fraction: Option<f64>,
+    backing: Option<&str>,
+    unit_bytes: Option<Size>,
+) -> PyResult<()> {
+    fork::watch();
+    frames::start(py)?;
+    let (limit, unit_bytes) = (limit.map(u64::from), unit_bytes.map(u64::from));
+    run(py, || pools::configure(is_cpu, Settings::new(limit, limit_fraction, backing, unit_bytes)?))
+}
+
+/// The address of the functions in `api.h`.
+#[pyfunction]
+pub fn client_api() -> usize {
+    std::ptr::from_ref(&api::API).expose_provenance()
+}
+
+/// The pool of a CUDA device, or for -1 the CPU's.
+#[pyfunction]
+pub fn client_pool(py: Python<'_>, ordinal: c_int) -> PyResult<Pool> {
+    run(py, || pools::pool(ordinal)).map(|pool| Pool::of_clients(pool, ordinal))
+}
+
+/// The pools that have been made in this process.
+#[pyfunction]
+pub fn client_pools(py: Python<'_>) -> Vec<Pool> {
+    py.detach(pools::all).into_iter().map(|(ordinal, pool)| Pool::of_clients(pool, ordinal)).collect()
+}
+
+#[pyfunction]
+pub fn client_set_tag(py: Python<'_>, tag: String) {
+    py.detach(|| pools::set_tag(tag));
+}
+
+/// Makes a tag pausable in every pool, present and future.
+#[pyfunction]
+pub fn client_make_pausable(py: Python<'_>, tag: &str) -> PyResult<()> {
+    run(py, || pools::make_pausable(tag))
+}
+
+/// Gives each pool that is made from now on a history.
+#[pyfunction]
+pub fn client_record(py: Python<'_>, max_entries: Option<usize>) {
+    py.detach(|| pools::record(max_entries));
+}
+
+/// Hands over the histories that `client_record` asked for.
+#[pyfunction]
+pub fn client_histories(py: Python<'_>) -> Vec<(Device, History)> {
+    py.detach(pools::take_histories).into_iter().map(|(device, history)| (Device(device), history)).collect()
+}
+
+/// Why this thread's last allocation for NumPy failed, once.
+#[pyfunction]
+pub fn client_take_failure() -> Option<String> {
+    api::take_failure()
+}
+
+/// Stops reading Python's frames, which it is about to free.
+#[pyfunction]
+pub fn client_stop(py: Python<'_>) {
+    py.detach(frames::stop);
+}

@@ -1,0 +1,289 @@
+//! The clients' pools, one a device, with their limits, tags and streams.
+#![allow(unsafe_code)]
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
+use std::mem;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{LazyLock, Mutex};
+
+use highwater::{Backing, Device, Error, External, MemoryKind, Pool, Result, Stream, cuda};
+use rustc_hash::FxHashMap;
+
+use crate::history::History;
+use crate::lock;
+use crate::pool::Settings;
+
+/// The CPU's ordinal, as in PyTorch.
+pub const CPU: c_int = -1;
+
+/// Moving one of the CPU's pages costs far less than the kernels that then fill it.
+const CPU_MARGIN: f64 = 0.0;
+
+/// Never dropped, since tensors are freed until the process ends. A warm allocation does not take it.
+pub(super) static POOLS: LazyLock<Mutex<Pools>> = LazyLock::new(Mutex::default);
+
+/// Rises when the threads' handles go out of date.
+static GENERATION: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    static HANDLES: RefCell<Handles> = RefCell::default();
+}
+
+#[derive(Default)]
+struct Handles {
+    generation: u64,
+    /// By ordinal and stream, with the current tag.
+    by_place: FxHashMap<(c_int, usize), Pool>,
+}
+
+#[derive(Default)]
+pub(super) struct Pools {
+    cpu_settings: Settings,
+    cuda_settings: Settings,
+    tag: String,
+    pausable_tags: Vec<String>,
+    /// Set if new pools are to be recorded, to the most entries that each history keeps.
+    recording: Option<Option<usize>>,
+    process: OfProcess,
+}
+
+/// What a forked child must make anew.
+#[derive(Default)]
+struct OfProcess {
+    members: BTreeMap<c_int, Member>,
+    histories: Vec<(Device, History)>,
+    /// The CUDA devices on which PyTorch has allocated. Only these are sure to have a context.
+    used: Vec<Device>,
+    /// Adopting a handle twice would give two streams, which share no idle memory.
+    streams: FxHashMap<usize, Stream>,
+}
+
+struct Member {
+    pool: Pool,
+    /// For the pool and `outside` together.
+    limit_bytes: Option<u64>,
+    /// What PyTorch's own allocator holds beside the pool.
+    outside: Option<(u64, External)>,
+}
+
+impl Member {
+    fn outside_bytes(&self) -> u64 {
+        self.outside.as_ref().map_or(0, |(bytes, _)| *bytes)
+    }
+}
+
+fn open(ordinal: c_int) -> Result<Device> {
+    if ordinal == CPU { highwater::device("cpu") } else { highwater::device(&format!("cuda:{ordinal}")) }
+}
+
+fn build(settings: Settings, device: &Device) -> Result<Pool> {
+    let builder = settings.builder(device);
+    if device.backend() == "cpu" { builder.max_margin(CPU_MARGIN).overcommit(false) } else { builder }.build()
+}
+
+impl Pools {
+    pub(super) fn leave_to_parent(&mut self) {
+        mem::forget(mem::take(&mut self.process));
+        self.recording = None;
+        GENERATION.fetch_add(1, Ordering::Release);
+    }
+
+    fn member(&mut self, ordinal: c_int, device: &Device) -> Result<&mut Member> {
+        let vacant = match self.process.members.entry(ordinal) {
+            std::collections::btree_map::Entry::Occupied(member) => return Ok(member.into_mut()),
+            std::collections::btree_map::Entry::Vacant(vacant) => vacant,
+        };
+        let pool = build(if ordinal == CPU { self.cpu_settings } else { self.cuda_settings }, device)?;
+        self.pausable_tags.iter().try_for_each(|tag| pausable(&pool, tag))?;
+        self.process.histories.extend(self.recording.map(|entries| (device.clone(), History::start(device, entries))));
+        Ok(vacant.insert(Member { limit_bytes: pool.stats().limit_bytes, pool, outside: None }))
+    }
+
+    /// PyTorch's kernels reach across devices, but the peer access that it enables leaves out pages.
+    fn start_using(&mut self, device: &Device) {
+        if self.process.used.contains(device) {
+            return;
+        }
+        for other in &self.process.used {
+            // If the driver refuses, it refuses PyTorch too, which says so if it needs the link.
+            _ = cuda::enable_peer_access(device, other);
+            _ = cuda::enable_peer_access(other, device);
+        }
+        self.process.used.push(device.clone());
+    }
+
+    unsafe fn stream(&mut self, device: &Device, handle: usize) -> Result<Stream> {
+        let OfProcess { streams, used, .. } = &mut self.process;
+        if let Some(stream) = streams.get(&handle) {
+            return Ok(stream.clone());
+        }
+        // SAFETY: the handle is never destroyed.
+        let adopt = |device| unsafe { cuda::adopt_stream(device, handle as *mut c_void) };
+        let stream = adopt(device).or_else(|error| used.iter().find_map(|other| adopt(other).ok()).ok_or(error))?;
+        // Every device's default stream has the same handle.
+        if stream != stream.device().default_stream() {
+            streams.insert(handle, stream.clone());
+        }
+        Ok(stream)
+    }
+}
+
+fn with_member<T>(ordinal: c_int, work: impl FnOnce(&mut Member) -> T) -> Result<T> {
+    // Not under the lock, which a fork takes: a driver may fork as it starts.
+    let device = open(ordinal)?;
+    lock(&POOLS).member(ordinal, &device).map(work)
+}
+
+#[cold]
+unsafe fn new_handle(ordinal: c_int, stream: usize) -> Result<Pool> {
+    let (pool, pools) = (pool(ordinal)?, &mut *lock(&POOLS));
+    if ordinal == CPU {
+        return Ok(pool.tagged(&pools.tag));
+    }
+    pools.start_using(pool.device());
+    // SAFETY: the caller's promise.
+    Ok(pool.on(&unsafe { pools.stream(pool.device(), stream) }?)?.tagged(&pools.tag))
+}
+
+/// Runs `work` with the handle that allocates on `stream` under the current tag.
+///
+/// # Safety
+///
+/// On a CUDA device, `stream` is a `cudaStream_t` that is never destroyed.
+#[inline]
+pub unsafe fn with_handle<T>(ordinal: c_int, stream: usize, work: impl Fn(&Pool) -> Result<T>) -> Result<T> {
+    // SAFETY: the caller's promise.
+    let new = || unsafe { new_handle(ordinal, stream) };
+    let cached = HANDLES.try_with(|handles| {
+        let (handles, generation) = (&mut *handles.borrow_mut(), GENERATION.load(Ordering::Acquire));
+        if mem::replace(&mut handles.generation, generation) != generation {
+            handles.by_place.clear();
+        }
+        match handles.by_place.get(&(ordinal, stream)) {
+            Some(handle) => work(handle),
+            None => work(handles.by_place.entry((ordinal, stream)).insert_entry(new()?).get()),
+        }
+    });
+    // A thread that is ending may still allocate.
+    cached.unwrap_or_else(|_| work(&new()?))
+}
+
+/// The stream behind a handle: `device`'s, or that of another one in use.
+///
+/// # Safety
+///
+/// The handle is never destroyed.
+pub unsafe fn stream(device: &Device, handle: usize) -> Result<Stream> {
+    // SAFETY: the caller's promise.
+    unsafe { lock(&POOLS).stream(device, handle) }
+}
+
+pub fn pool(ordinal: c_int) -> Result<Pool> {
+    with_member(ordinal, |member| member.pool.clone())
+}
+
+pub fn all() -> Vec<(c_int, Pool)> {
+    lock(&POOLS).process.members.iter().map(|(ordinal, member)| (*ordinal, member.pool.clone())).collect()
+}
+
+/// Replaces the settings that `new` names. A pool that exists takes only the limit.
+pub fn configure(is_cpu: bool, new: Settings) -> Result<()> {
+    // Tried out now, so that a bad setting fails here and not inside some allocation. CUDA must not start yet.
+    let stand_in = if is_cpu { open(CPU)? } else { highwater::sim::Sim::new(1 << 40).device().clone() };
+    build(new, &stand_in)?;
+    let has_limit = new.limit.is_some() || new.limit_fraction.is_some();
+    for (ordinal, pool) in all().into_iter().filter(|(ordinal, _)| (*ordinal == CPU) == is_cpu) {
+        if new.backing.is_some() || new.unit_bytes.is_some() {
+            let why =
+                format!("the pool on {} exists: give backing and unit_bytes to the first install()", pool.device());
+            return Err(Error::InvalidArgument(why));
+        } else if has_limit {
+            set_limit(ordinal, build(new, pool.device())?.stats().limit_bytes)?;
+        }
+    }
+    let pools = &mut *lock(&POOLS);
+    let old = if is_cpu { &mut pools.cpu_settings } else { &mut pools.cuda_settings };
+    let limits = if has_limit { new } else { *old };
+    *old = Settings { backing: new.backing.or(old.backing), unit_bytes: new.unit_bytes.or(old.unit_bytes), ..limits };
+    Ok(())
+}
+
+/// The limit on the pool and PyTorch's own allocator together, and the device's total.
+pub fn limit_and_total(ordinal: c_int) -> Result<(Option<u64>, u64)> {
+    let (limit_bytes, device) = with_member(ordinal, |member| (member.limit_bytes, member.pool.device().clone()))?;
+    let unknown = || Error::InvalidArgument(format!("{device} does not say how much memory it has"));
+    Ok((limit_bytes, device.total_global_memory().ok_or_else(unknown)?))
+}
+
+/// Fails, and changes nothing, if the pool cannot get under the limit.
+pub fn set_limit(ordinal: c_int, limit_bytes: Option<u64>) -> Result<()> {
+    let (pool, outside) = with_member(ordinal, |member| (member.pool.clone(), member.outside_bytes()))?;
+    pool.set_limit(limit_bytes.map(|bytes| bytes.saturating_sub(outside)))?;
+    with_member(ordinal, |member| member.limit_bytes = limit_bytes)
+}
+
+/// As in PyTorch, the fraction may be below what is live, and the pool then stops growing.
+pub fn set_fraction(ordinal: c_int, fraction: f64) -> Result<()> {
+    let (_, total_bytes) = limit_and_total(ordinal)?;
+    let limit_bytes = (fraction < 1.0).then_some((total_bytes as f64 * fraction) as u64);
+    with_member(ordinal, |member| member.limit_bytes = limit_bytes)?;
+    approach_limit(ordinal)
+}
+
+pub fn set_outside(ordinal: c_int, bytes: u64) -> Result<()> {
+    let register = |member: &mut Member| (bytes, member.pool.device().register_external(MemoryKind::Device, bytes));
+    with_member(ordinal, |member| member.outside = Some(register(member)))?;
+    approach_limit(ordinal)
+}
+
+/// Gives the pool its part of the limit, or what it holds if that is more.
+fn approach_limit(ordinal: c_int) -> Result<()> {
+    let part = |member: &Member| member.limit_bytes.map(|bytes| bytes.saturating_sub(member.outside_bytes()));
+    let (pool, limit_bytes) = with_member(ordinal, |member| (member.pool.clone(), part(member)))?;
+    match pool.set_limit(limit_bytes) {
+        Err(Error::AboveLimit { .. }) => pool.set_limit(Some(pool.reserved_bytes())),
+        outcome => outcome,
+    }
+}
+
+pub fn trim(ordinal: c_int) -> Result<()> {
+    let (pool, is_limited) = with_member(ordinal, |member| (member.pool.clone(), member.limit_bytes.is_some()))?;
+    pool.trim()?;
+    if is_limited { approach_limit(ordinal) } else { Ok(()) }
+}
+
+/// Sets the tag of later allocations.
+pub fn set_tag(tag: String) {
+    lock(&POOLS).tag = tag;
+    GENERATION.fetch_add(1, Ordering::Release);
+}
+
+/// A client holds bare addresses, which a resume on blocks would change.
+pub fn pausable(pool: &Pool, tag: &str) -> Result<()> {
+    if pool.stats().backing != Backing::Pages {
+        let what = "pausing tensors on blocks, which would move them: install with backing=\"pages\"".to_owned();
+        return Err(Error::Unsupported { device: pool.device().id().to_owned(), what });
+    }
+    drop(pool.pausable(tag));
+    GENERATION.fetch_add(1, Ordering::Release);
+    Ok(())
+}
+
+pub fn make_pausable(tag: &str) -> Result<()> {
+    let pools = &mut *lock(&POOLS);
+    if !pools.pausable_tags.iter().any(|known| known == tag) {
+        pools.process.members.values().try_for_each(|member| pausable(&member.pool, tag))?;
+        pools.pausable_tags.push(tag.to_owned());
+    }
+    Ok(())
+}
+
+pub fn record(max_entries: Option<usize>) {
+    lock(&POOLS).recording = Some(max_entries);
+}
+
+pub fn take_histories() -> Vec<(Device, History)> {
+    mem::take(&mut lock(&POOLS).process.histories)
+}
