@@ -1,23 +1,27 @@
 //! Pools.
 
+use std::ffi::c_int;
+
 use highwater::{Backing, Contents, Error};
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::buffer::Buffer;
 use crate::detached::Detached;
-use crate::device::{Device, device_of, sizes_of};
+use crate::device::{Device, device_of};
 use crate::error::{Result, attempt, exception, run};
 use crate::pressure::Pressure;
 use crate::records::{self, Dict, Record};
+use crate::size::{Size, sizes_of};
 use crate::stream::Stream;
 
 /// A cache of device memory. It stands in for the device where arrays are made.
 #[pyclass(module = "highwater", frozen)]
 pub struct Pool {
     handle: Detached<highwater::Pool>,
-    /// `None` for PyTorch's pool.
+    /// `None` for a pool of PyTorch's and NumPy's, which has an ordinal instead.
     pressure: Option<Py<Pressure>>,
+    clients_ordinal: Option<c_int>,
 }
 
 /// A pool's settings, before they meet a device.
@@ -42,7 +46,7 @@ impl Settings {
         Ok(Self { limit, limit_fraction, backing: backing.map(str::parse).transpose()?, unit_bytes })
     }
 
-    pub fn build(self, device: &highwater::Device) -> highwater::Result<highwater::Pool> {
+    pub fn builder(self, device: &highwater::Device) -> highwater::PoolBuilder {
         let mut builder = highwater::Pool::builder(device);
         if let Some(bytes) = self.limit {
             builder = builder.limit(bytes);
@@ -56,16 +60,16 @@ impl Settings {
         if let Some(bytes) = self.unit_bytes {
             builder = builder.unit_bytes(bytes);
         }
-        builder.build()
+        builder
     }
 }
 
 impl Pool {
-    /// PyTorch holds its tensors' addresses with no lease, and allocates under locks of its own, where Python code
-    /// could deadlock. So its pool can neither pause nor call back.
+    /// PyTorch and NumPy allocate under locks of their own, where Python code could deadlock. So their pools cannot
+    /// call back.
     #[cfg(target_os = "linux")]
-    pub fn of_pytorch(pool: highwater::Pool) -> Self {
-        Self { handle: Detached::new(pool), pressure: None }
+    pub fn of_clients(pool: highwater::Pool, ordinal: c_int) -> Self {
+        Self { handle: Detached::new(pool), pressure: None, clients_ordinal: Some(ordinal) }
     }
 
     /// Runs a call that may allocate, with the GIL released and the pressure callback at hand.
@@ -81,15 +85,8 @@ impl Pool {
     }
 
     fn sibling(&self, py: Python<'_>, handle: highwater::Pool) -> Self {
-        Self { handle: Detached::new(handle), pressure: self.pressure.as_ref().map(|pressure| pressure.clone_ref(py)) }
-    }
-
-    fn unless_pytorchs(&self, py: Python<'_>, what: &str) -> PyResult<&Pressure> {
-        let refusal = || Error::Unsupported {
-            device: self.handle.device().id().to_owned(),
-            what: format!("{what} in PyTorch's pool: make a highwater.Pool, and share its arrays by DLPack"),
-        };
-        self.pressure.as_ref().map(Py::get).ok_or_else(|| exception(py, refusal()))
+        let pressure = self.pressure.as_ref().map(|pressure| pressure.clone_ref(py));
+        Self { handle: Detached::new(handle), pressure, clients_ordinal: self.clients_ordinal }
     }
 }
 
@@ -99,14 +96,19 @@ impl Pool {
     #[pyo3(signature = (device, *, limit=None, limit_fraction=None, backing=None, unit_bytes=None))]
     fn new(
         device: &Bound<'_, PyAny>,
-        limit: Option<u64>,
+        limit: Option<Size>,
         limit_fraction: Option<f64>,
         backing: Option<&str>,
-        unit_bytes: Option<u64>,
+        unit_bytes: Option<Size>,
     ) -> PyResult<Self> {
+        let (limit, unit_bytes) = (limit.map(u64::from), unit_bytes.map(u64::from));
         let (py, device) = (device.py(), device_of(device)?);
-        let pool = run(py, || Settings::new(limit, limit_fraction, backing, unit_bytes)?.build(&device))?;
-        Ok(Self { handle: Detached::new(pool), pressure: Some(Py::new(py, Pressure::default())?) })
+        let pool = run(py, || Settings::new(limit, limit_fraction, backing, unit_bytes)?.builder(&device).build())?;
+        Ok(Self {
+            handle: Detached::new(pool),
+            pressure: Some(Py::new(py, Pressure::default())?),
+            clients_ordinal: None,
+        })
     }
 
     /// The device that holds the memory.
@@ -131,8 +133,8 @@ impl Pool {
     }
 
     /// An empty buffer that can grow to `max_bytes`. Only the bytes that it commits take memory.
-    fn growable(this: &Bound<'_, Self>, max_bytes: u64) -> PyResult<Buffer> {
-        Buffer::new(this, max_bytes)
+    fn growable(this: &Bound<'_, Self>, max_bytes: Size) -> PyResult<Buffer> {
+        Buffer::new(this, max_bytes.0)
     }
 
     /// The unit in which growable buffers take memory, or `None` if the pool has no pages.
@@ -143,7 +145,10 @@ impl Pool {
 
     /// Like `tagged`, and makes `tag` one that can be paused. Call it before the tag's first allocation.
     fn pausable(&self, py: Python<'_>, tag: &str) -> PyResult<Self> {
-        self.unless_pytorchs(py, "pausing")?;
+        #[cfg(target_os = "linux")]
+        if self.clients_ordinal.is_some() {
+            run(py, || crate::clients::pools::pausable(&self.handle, tag))?;
+        }
         Ok(self.sibling(py, py.detach(|| self.handle.pausable(tag))))
     }
 
@@ -166,17 +171,25 @@ impl Pool {
     /// Sets what is called with the missing bytes before a call fails for lack of memory. If it returns a true value,
     /// having freed something, the call is tried again. What it raises, the call raises.
     fn on_pressure(&self, py: Python<'_>, callback: Option<Bound<'_, PyAny>>) -> PyResult<()> {
-        self.unless_pytorchs(py, "a pressure callback")?.set(&self.handle, callback)
+        let refusal = || Error::Unsupported {
+            device: self.handle.device().id().to_owned(),
+            what: "a pressure callback in PyTorch's pool: make a highwater.Pool, and share its arrays by DLPack".into(),
+        };
+        self.pressure.as_ref().ok_or_else(|| exception(py, refusal()))?.get().set(&self.handle, callback)
     }
 
     /// Changes the limit, or lifts it. Raises `Error`, and keeps the old one, if the pool cannot get under it.
-    fn set_limit(&self, py: Python<'_>, limit: Option<u64>) -> PyResult<()> {
-        self.attempt(py, |pool| Ok(pool.set_limit(limit)?))
+    fn set_limit(&self, py: Python<'_>, limit: Option<Size>) -> PyResult<()> {
+        #[cfg(target_os = "linux")]
+        if let Some(ordinal) = self.clients_ordinal {
+            return run(py, || crate::clients::pools::set_limit(ordinal, limit.map(u64::from)));
+        }
+        self.attempt(py, |pool| Ok(pool.set_limit(limit.map(u64::from))?))
     }
 
     /// Claims memory ahead, so that this handle has `nbytes` idle.
-    fn reserve(&self, py: Python<'_>, nbytes: u64) -> PyResult<()> {
-        self.attempt(py, |pool| Ok(pool.reserve(nbytes)?))
+    fn reserve(&self, py: Python<'_>, nbytes: Size) -> PyResult<()> {
+        self.attempt(py, |pool| Ok(pool.reserve(nbytes.0)?))
     }
 
     /// Gives idle memory back to the driver.
@@ -190,15 +203,15 @@ impl Pool {
     }
 
     /// How many units, each of buffers of the sizes in `unit`, fit after those in `fixed`. `None` if nothing says.
-    #[pyo3(signature = (fixed, unit, headroom_bytes=0))]
+    #[pyo3(signature = (fixed, unit, headroom_bytes=Size(0)), text_signature = "($self, fixed, unit, headroom_bytes=0)")]
     fn how_many_fit(
         &self,
         py: Python<'_>,
         #[pyo3(from_py_with = sizes_of)] fixed: Vec<u64>,
         #[pyo3(from_py_with = sizes_of)] unit: Vec<u64>,
-        headroom_bytes: u64,
+        headroom_bytes: Size,
     ) -> PyResult<Option<u64>> {
-        run(py, || self.handle.how_many_fit(&fixed, &unit, headroom_bytes))
+        run(py, || self.handle.how_many_fit(&fixed, &unit, headroom_bytes.0))
     }
 
     /// The pool's figures, with its common and persistent parts and their blocks.
