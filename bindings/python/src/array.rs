@@ -2,28 +2,38 @@
 //! the methods that go the other way.
 #![allow(unsafe_code)]
 
+use std::ffi::c_int;
+use std::sync::OnceLock;
+
 use highwater::sim::Sim;
 use highwater::{Allocator, DType};
-use pyo3::buffer::{Element, PyBuffer};
-use pyo3::exceptions::PyBufferError;
+use pyo3::buffer::PyBuffer;
+use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyTuple};
+use pyo3::types::{PyCapsule, PyDict, PyTuple};
 
 use crate::detached::Detached;
 use crate::device::{Device, Direct, device_of};
 use crate::dlpack::{self, Request};
 use crate::error::{Result, attempt, run};
+use crate::host::{self, Source};
+use crate::memory::Loan;
 use crate::pool::Pool;
 use crate::stream::Stream;
 use crate::view::View;
+use crate::{buffer_protocol, cuda_interface};
 
 /// A dense, row-major array on a device.
 #[pyclass(module = "highwater", frozen)]
-pub struct Array(Detached<View>);
+pub struct Array {
+    /// Held once `__cuda_array_interface__` has been read. It is dropped first, and so never frees the memory.
+    cuda_loan: OnceLock<Loan>,
+    view: Detached<View>,
+}
 
 impl From<View> for Array {
     fn from(view: View) -> Self {
-        Self(Detached::new(view))
+        Self { cuda_loan: OnceLock::new(), view: Detached::new(view) }
     }
 }
 
@@ -39,16 +49,6 @@ fn make(on: &Bound<'_, PyAny>, build: impl FnOnce(&dyn Allocator) -> Result<View
         attempt(on.py(), || build(&device))
     };
     made.map(Array::from)
-}
-
-pub fn items<T: Element>(buffer: &PyBuffer<T>) -> PyResult<&[T]> {
-    if buffer.item_count() == 0 {
-        return Ok(&[]);
-    }
-    let items = buffer.as_slice_ptr().ok_or_else(|| PyBufferError::new_err("the data is not contiguous"))?;
-    // SAFETY: the export pins the memory, and any bits are a valid item. As in NumPy's own copies, a
-    // thread that writes it meanwhile races only for the values, on which no length or index depends.
-    Ok(unsafe { items.as_ref() })
 }
 
 /// NumPy's name for a dtype that is given by that name or by safetensors'.
@@ -81,19 +81,28 @@ pub fn zeros(shape: Vec<usize>, dtype: &str, on: &Bound<'_, PyAny>) -> PyResult<
 
 #[pyfunction]
 pub fn from_bytes(data: PyBuffer<u8>, shape: Vec<usize>, dtype: &str, on: &Bound<'_, PyAny>) -> PyResult<Array> {
-    let data = items(&data)?;
+    let data = Source::new(&data)?;
     make(on, |on| {
         let dtype = dtype.parse()?;
         let mut array = highwater::Array::from_buffer(on.alloc(data.len() as u64)?, &shape, dtype)?;
-        array.buffer_mut().write(0, data)?;
+        data.fill(array.buffer_mut())?;
         Ok(array.into())
     })
 }
 
 #[pyfunction]
 pub fn bfloat16_from(data: PyBuffer<f32>, shape: Vec<usize>, on: &Bound<'_, PyAny>) -> PyResult<Array> {
-    let data = items(&data)?;
-    make(on, |on| Ok(highwater::Array::from_f32(on, &shape, data, DType::BF16)?.into()))
+    let data = Source::new(&data)?;
+    make(on, |on| {
+        let mut array = highwater::Array::from_buffer(on.alloc(2 * data.len() as u64)?, &shape, DType::BF16)?;
+        data.fill_as_bfloat16(array.buffer_mut())?;
+        Ok(array.into())
+    })
+}
+
+#[pyfunction]
+pub fn from_capsule(capsule: &Bound<'_, PyCapsule>) -> PyResult<Array> {
+    dlpack::import(capsule).map(Array::from)
 }
 
 #[pymethods]
@@ -101,44 +110,62 @@ impl Array {
     /// The length of each dimension.
     #[getter]
     fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, &self.0.shape)
+        PyTuple::new(py, &self.view.shape)
     }
 
     /// NumPy's name for the type of the elements.
     #[getter]
     fn dtype(&self) -> &'static str {
-        self.0.dtype.name()
+        self.view.dtype.name()
     }
 
     /// The bytes in all elements.
     #[getter]
     fn nbytes(&self) -> u64 {
-        self.0.nbytes
+        self.view.nbytes
     }
 
     /// The device that holds the array.
     #[getter]
     fn device(&self) -> Device {
-        Device(self.0.memory.device().clone())
+        Device(self.view.memory.device().clone())
     }
 
     /// The home stream, on which copies into the array and out to the host are queued.
     #[getter]
     fn stream(&self) -> Stream {
-        self.0.memory.home().clone().into()
+        self.view.memory.home().clone().into()
     }
 
     /// A copy on any device or pool.
     fn copyto(&self, device: &Bound<'_, PyAny>) -> PyResult<Self> {
-        make(device, |on| self.0.copy_to(on))
+        make(device, |on| self.view.copy_to(on))
     }
 
-    /// Fills `out`, which no other thread may have seen.
-    fn _read_into(&self, py: Python<'_>, out: PyBuffer<u8>) -> PyResult<()> {
-        let bytes = out.as_slice_ptr().filter(|_| !out.readonly());
-        // SAFETY: the export pins the memory, which is writable and the caller's alone.
-        let bytes = unsafe { bytes.ok_or_else(|| PyBufferError::new_err("the output is not writable"))?.as_mut() };
-        attempt(py, || self.0.memory.read(|buffer| buffer.read(self.0.offset, bytes)))
+    /// A copy of the bytes, in a NumPy array.
+    fn _read<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let View { memory, offset, nbytes, .. } = &*self.view;
+        host::new_bytes(py, *nbytes, |bytes| memory.read(|buffer| buffer.read(*offset, bytes)))
+    }
+
+    unsafe fn __getbuffer__(this: Bound<'_, Self>, out: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
+        // SAFETY: Python passes a struct to fill, whose `obj` must be null after a failure.
+        unsafe {
+            out.write(ffi::Py_buffer::new());
+            out.write(buffer_protocol::export(this.as_any(), &this.get().view, flags)?);
+        }
+        Ok(())
+    }
+
+    unsafe fn __releasebuffer__(&self, buffer: *mut ffi::Py_buffer) {
+        // SAFETY: Python passes what `__getbuffer__` filled, once.
+        unsafe { buffer_protocol::release(&*buffer) }
+    }
+
+    /// Describes a CUDA array to other libraries. Once it is read, the memory stays in place while this array lives.
+    #[getter]
+    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        cuda_interface::describe(py, &self.view, &self.cuda_loan)
     }
 
     #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
@@ -150,15 +177,15 @@ impl Array {
         dl_device: Option<(i32, i32)>,
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyCapsule>> {
-        dlpack::export(py, &self.0, Request { stream, max_version, dl_device, copy })
+        dlpack::export(py, &self.view, Request { stream, max_version, dl_device, copy })
     }
 
     fn __dlpack_device__(&self) -> PyResult<(i32, i32)> {
-        dlpack::place_of(self.0.memory.device())
+        dlpack::place_of(self.view.memory.device())
     }
 
     fn __repr__(&self) -> String {
-        let View { dtype, shape, memory, .. } = &*self.0;
+        let View { dtype, shape, memory, .. } = &*self.view;
         format!("<highwater.Array {dtype}{shape:?} on {}>", memory.device())
     }
 }

@@ -8,10 +8,11 @@ use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
-use crate::array::{Array, items};
+use crate::array::Array;
 use crate::detached::Detached;
 use crate::device::Device;
 use crate::error::{attempt, run};
+use crate::host::Source;
 use crate::memory::Memory;
 use crate::pool::Pool;
 use crate::size::Size;
@@ -77,8 +78,8 @@ impl Buffer {
     }
 
     fn _write(&self, py: Python<'_>, offset: Size, data: PyBuffer<u8>) -> PyResult<()> {
-        let data = items(&data)?;
-        attempt(py, || self.memory.change(|buffer| buffer.write(offset.0, data)))
+        let data = Source::new(&data)?;
+        attempt(py, || self.memory.change(|buffer| data.write(buffer, offset.0)))
     }
 
     fn _view(&self, py: Python<'_>, shape: Vec<usize>, dtype: &str, offset: Size) -> PyResult<Array> {

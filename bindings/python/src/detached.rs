@@ -11,19 +11,23 @@ impl<T: Send> Detached<T> {
     pub fn new(value: T) -> Self {
         Self(Some(value))
     }
+
+    pub fn into_inner(mut self) -> T {
+        self.0.take().unwrap_or_else(|| unreachable!("the value is taken only at the end"))
+    }
 }
 
 impl<T: Send> Deref for Detached<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        self.0.as_ref().unwrap_or_else(|| unreachable!("only the drop takes the value"))
+        self.0.as_ref().unwrap_or_else(|| unreachable!("the value is taken only at the end"))
     }
 }
 
 impl<T: Send> Drop for Detached<T> {
     fn drop(&mut self) {
-        let value = self.0.take();
+        let Some(value) = self.0.take() else { return };
         // With no interpreter left, the closure is dropped, and the value with it.
         Python::try_attach(|py| py.detach(|| drop(value)));
     }

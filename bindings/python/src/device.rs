@@ -5,6 +5,7 @@ use std::hash::{Hash, Hasher};
 
 use highwater::{AttrValue, DeviceAttr};
 use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyCFunction;
 
@@ -13,6 +14,7 @@ use crate::records::{self, Dict, Record};
 use crate::scope::PeakScope;
 use crate::size::sizes_of;
 use crate::stream::Stream;
+use crate::torch_device;
 
 /// A device. Its attributes are properties, each `None` where the backend cannot know.
 #[pyclass(module = "highwater", frozen, eq, hash)]
@@ -29,10 +31,10 @@ pub fn devices(py: Python<'_>) -> Vec<Device> {
     py.detach(highwater::devices).into_iter().map(Device).collect()
 }
 
-/// Opens a device by its id, such as `cuda:0` or `cpu`. Loads only that backend.
+/// Opens a device by its id, such as `cuda:0` or `cpu`, or by a `torch.device`. Loads only that backend.
 #[pyfunction(name = "device")]
-pub fn open(py: Python<'_>, id: &str) -> PyResult<Device> {
-    run(py, || highwater::device(id)).map(Device)
+pub fn open(id: &Bound<'_, PyAny>) -> PyResult<Device> {
+    device_of(id).map(Device)
 }
 
 /// The backends that offer no device, each with the reason.
@@ -43,10 +45,20 @@ pub fn unavailable(py: Python<'_>) -> BTreeMap<&'static str, String> {
 
 /// The device that an argument is or names.
 pub fn device_of(argument: &Bound<'_, PyAny>) -> PyResult<highwater::Device> {
-    match argument.extract() {
-        Ok(id) => Ok(open(argument.py(), id)?.0),
-        Err(_) => Ok(argument.cast::<Device>()?.get().0.clone()),
+    if let Ok(device) = argument.cast::<Device>() {
+        return Ok(device.get().0.clone());
     }
+    if let Ok(id) = argument.extract() {
+        return run(argument.py(), || highwater::device(id));
+    }
+    let class = argument.get_type().name()?;
+    let refusal = || format!("a device is a Device, an id such as 'cuda:0' or a torch.device, not {class}");
+    torch_device::named_by(argument)?.ok_or_else(|| PyTypeError::new_err(refusal()))
+}
+
+/// The device to which CUDA or HIP gives this number.
+pub fn numbered(backend: &str, ordinal: i32) -> highwater::Result<highwater::Device> {
+    highwater::device(&format!("{backend}:{ordinal}"))
 }
 
 /// Gives `Device` a property for each attribute.

@@ -3,18 +3,24 @@
 //! Every class is frozen, so threads share objects freely. A call that may reach a driver or wait
 //! for another thread first releases the GIL, and so does a drop.
 //!
-//! No call runs Python code of ours, but for `pressure`, which guards against this: at exit Python ends a daemon
+//! No call runs Python code of ours, but through `exit`, which guards against this: at exit Python ends a daemon
 //! thread wherever it next takes the GIL, by unwinding, and that aborts the process if a call into Rust is on the
 //! thread's stack.
+//!
+//! No slice covers memory that Python can reach: see `host`.
 
 mod array;
 mod buffer;
+mod buffer_protocol;
 mod call_sites;
+mod cuda_interface;
 mod detached;
 mod device;
 mod dlpack;
 mod error;
+mod exit;
 mod history;
+mod host;
 mod memory;
 mod pool;
 mod pressure;
@@ -25,6 +31,7 @@ mod size;
 mod stream;
 #[cfg(target_os = "linux")]
 mod torch;
+mod torch_device;
 mod view;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -40,7 +47,7 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::array::{Array, bfloat16_from, dtype_name, empty, from_bytes, narrow_values, zeros};
+    use crate::array::{Array, bfloat16_from, dtype_name, empty, from_bytes, from_capsule, narrow_values, zeros};
     #[pymodule_export]
     use crate::buffer::Buffer;
     #[pymodule_export]

@@ -1,4 +1,4 @@
-//! A buffer, as Python objects, threads and DLPack's consumers share it.
+//! A buffer, as Python objects, threads and other libraries share it.
 //!
 //! Its locks are taken only with the GIL released, and none is held while Python code runs.
 #![allow(unsafe_code)]
@@ -12,10 +12,12 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError, RwLock, RwLockWriteGuard};
 use highwater::backend::{self, Lease};
 use highwater::{Buffer, Device, Stream};
 
+use crate::dlpack::Foreign;
 use crate::error::{Failure, Result};
 use crate::lock;
 
-const EXPORTED: &str = "the buffer is exported by DLPack: delete the NumPy arrays, tensors and capsules that share it";
+const EXPORTED: &str = "the buffer is exported: delete the NumPy arrays, tensors, memoryviews and capsules that share \
+                        it, and any view whose __cuda_array_interface__ was read";
 const INTERRUPTED: &str = "the buffer's growth is waiting for the pressure callback: use or evict another";
 
 pub struct Memory {
@@ -30,6 +32,8 @@ pub struct Memory {
     /// Whether a consumer uses it on a stream that is not ours. The consumer may destroy that
     /// stream at any time, so the buffer cannot be told of it, and we wait for the device instead.
     is_used_elsewhere: AtomicBool,
+    /// The owner of adopted bytes. It is dropped after the buffer, whose drop waits for the device.
+    foreign: Option<Foreign>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -55,6 +59,15 @@ pub fn interrupt_growth<T>(callback: impl FnOnce() -> T) -> T {
 
 impl Memory {
     pub fn new(buffer: Buffer) -> Arc<Self> {
+        Self::with_owner(buffer, None)
+    }
+
+    /// It must never be changed or grown, since other buffers may cover the same bytes.
+    pub fn adopted(buffer: Buffer, owner: Foreign) -> Arc<Self> {
+        Self::with_owner(buffer, Some(owner))
+    }
+
+    fn with_owner(buffer: Buffer, foreign: Option<Foreign>) -> Arc<Self> {
         Arc::new(Self {
             growth: Mutex::new(Growth::None),
             growth_changed: Condvar::new(),
@@ -63,6 +76,7 @@ impl Memory {
             loans: AtomicUsize::new(0),
             is_used_elsewhere: AtomicBool::new(false),
             buffer: RwLock::new(Some(buffer)),
+            foreign,
         })
     }
 
@@ -72,6 +86,11 @@ impl Memory {
 
     pub fn device(&self) -> &Device {
         self.home.device()
+    }
+
+    /// Whether consumers must not write it.
+    pub fn is_read_only(&self) -> bool {
+        self.foreign.as_ref().is_some_and(|foreign| foreign.is_read_only)
     }
 
     /// Never waits or fails, so that a callback can choose among buffers by it.

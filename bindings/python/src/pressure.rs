@@ -2,16 +2,16 @@
 //!
 //! The Rust pool never owns the callable. Python's handles to the pool do, where the cycle collector can see it, and
 //! each call that may allocate leaves it with its thread for the Rust pool to find.
-#![allow(unsafe_code)]
 
 use std::cell::RefCell;
 use std::sync::Mutex;
 
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use pyo3::{PyTraverseError, PyVisit, ffi};
+use pyo3::{PyTraverseError, PyVisit};
 
 use crate::error::{Result, attempt};
+use crate::exit::call_or_hang;
 use crate::lock;
 use crate::memory::interrupt_growth;
 
@@ -82,29 +82,4 @@ fn relieve(missing_bytes: u64) -> bool {
     let has_freed = interrupt_growth(|| Python::try_attach(&mut ask)).unwrap_or(false);
     CALL.set(Some(call));
     has_freed
-}
-
-/// Calls Python code. At exit, Python before 3.14 ends a daemon thread there by unwinding it, which would abort the
-/// process on reaching PyO3. So the thread sleeps for good instead, as later versions have it do.
-fn call_or_hang<'py>(callable: &Bound<'py, PyAny>, arguments: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyAny>> {
-    type Object = *mut ffi::PyObject;
-    struct Hang;
-    impl Drop for Hang {
-        fn drop(&mut self) {
-            loop {
-                std::thread::park();
-            }
-        }
-    }
-
-    // Hidden from the optimiser, which would take PyO3's word that the function never unwinds, and drop the guard.
-    let function = std::hint::black_box(ffi::PyObject_CallObject as *const ());
-    // SAFETY: that is its signature. The thread is attached, both objects are alive, and it returns a new reference.
-    unsafe {
-        let call = std::mem::transmute::<*const (), unsafe extern "C-unwind" fn(Object, Object) -> Object>(function);
-        let hang = Hang;
-        let result = call(callable.as_ptr(), arguments.as_ptr());
-        std::mem::forget(hang);
-        Bound::from_owned_ptr_or_err(callable.py(), result)
-    }
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use highwater::{Allocator, Array, DType, Error};
+use highwater::{Allocator, Array, Buffer, DType, Error};
 
 use crate::error::Result;
-use crate::memory::Memory;
+use crate::memory::{Loan, Memory};
 
 /// A growable buffer may shrink under its views, so each use checks the range again.
 pub struct View {
@@ -38,6 +38,22 @@ impl View {
         self.memory.read(|source| copy.buffer_mut().copy_from(0, source, self.offset, self.nbytes))?;
         Ok(copy.into())
     }
+
+    /// See [`Memory::lend`].
+    pub fn lend(&self, order: impl FnOnce(&Buffer) -> highwater::Result<bool>) -> Result<Loan> {
+        self.memory.lend(self.offset..self.offset + self.nbytes, order)
+    }
+}
+
+/// The lengths, and then the row-major strides, of which the last is `step`. `None` if one does not fit in a `T`.
+pub fn shape_and_strides<T: TryFrom<usize>>(shape: &[usize], step: usize) -> Option<Vec<T>> {
+    let mut strides = vec![0; shape.len()];
+    let mut stride = step;
+    for (len, out) in shape.iter().zip(&mut strides).rev() {
+        *out = stride;
+        stride = stride.checked_mul(*len.max(&1))?;
+    }
+    shape.iter().chain(&strides).map(|&number| number.try_into().ok()).collect()
 }
 
 impl From<Array> for View {

@@ -8,6 +8,7 @@ import pytest
 # Python ends a daemon thread when it next takes the GIL, so it must change hands often.
 PROGRAM = """
 import sys, threading, time
+import numpy as np
 import highwater
 
 dev = highwater.device("cpu")
@@ -25,7 +26,17 @@ time.sleep(0.1)
 
 
 @pytest.mark.parametrize(
-    "call", ["dev.memory_stats()", "dev.tags()", "dev.memory()", "dev.will_fit([1])", "x.numpy()", "x.copyto(dev)"]
+    "call",
+    [
+        "dev.memory_stats()",
+        "dev.tags()",
+        "dev.memory()",
+        "dev.will_fit([1])",
+        "x.numpy()",
+        "x.copyto(dev)",
+        "memoryview(x)",
+        "highwater.from_dlpack(np.zeros(4))",
+    ],
 )
 def test_daemon_threads_in_our_calls_let_the_process_exit(call):
     child = subprocess.run([sys.executable, "-c", PROGRAM.format(call=call)], capture_output=True, timeout=60)

@@ -4,6 +4,7 @@ It answers three questions: will it fit, what holds the memory, and why did it r
 """
 
 from . import torch as torch
+from ._dlpack import from_dlpack
 from ._native import (
     Array,
     Buffer,
@@ -70,6 +71,7 @@ __all__ = [
     "device",
     "devices",
     "empty",
+    "from_dlpack",
     "frombuffer",
     "unavailable",
     "zeros",

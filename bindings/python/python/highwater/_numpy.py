@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from . import _native
 from ._native import Array, Buffer, Device, Direct, Pool
-from ._records import Size
+from ._records import Size, TorchDevice, TorchDType
 
 Shape: TypeAlias = int | np.integer[Any] | Sequence[int]
-Allocator: TypeAlias = Device | Direct | Pool | str
+Allocator: TypeAlias = Device | Direct | Pool | str | TorchDevice
+DType: TypeAlias = DTypeLike | TorchDType
 
 # The types of a byte or less that NumPy lacks, and the types that hold their values.
 _WIDENED = {"int4": "int8", "uint4": "uint8"} | dict.fromkeys(
@@ -21,17 +22,17 @@ _WIDENED = {"int4": "int8", "uint4": "uint8"} | dict.fromkeys(
 _tables: dict[str, NDArray[Any]] = {}
 
 
-def empty(shape: Shape, dtype: DTypeLike = "float32", device: Allocator = "cpu") -> Array:
+def empty(shape: Shape, dtype: DType = "float32", device: Allocator = "cpu") -> Array:
     """An array whose values are unspecified."""
     return _native.empty(_dimensions(shape), _name(dtype), device)
 
 
-def zeros(shape: Shape, dtype: DTypeLike = "float32", device: Allocator = "cpu") -> Array:
+def zeros(shape: Shape, dtype: DType = "float32", device: Allocator = "cpu") -> Array:
     """An array of zeroes."""
     return _native.zeros(_dimensions(shape), _name(dtype), device)
 
 
-def array(data: ArrayLike, device: Allocator = "cpu", *, dtype: DTypeLike | None = None) -> Array:
+def array(data: ArrayLike, device: Allocator = "cpu", *, dtype: DType | None = None) -> Array:
     """A copy of `data`, converted on the host if `dtype` is given."""
     if dtype is None:
         data = np.asarray(data)
@@ -47,17 +48,14 @@ def array(data: ArrayLike, device: Allocator = "cpu", *, dtype: DTypeLike | None
     return _native.from_bytes(host.reshape(-1).view(np.uint8), host.shape, name, device)
 
 
-def frombuffer(
-    data: bytes | bytearray | memoryview, shape: Shape, dtype: DTypeLike, device: Allocator = "cpu"
-) -> Array:
+def frombuffer(data: bytes | bytearray | memoryview, shape: Shape, dtype: DType, device: Allocator = "cpu") -> Array:
     """A copy of bytes that hold values of `dtype` already, as a tensor in a .safetensors file does."""
     return _native.from_bytes(np.frombuffer(data, np.uint8), _dimensions(shape), _name(dtype), device)
 
 
 def numpy(self: Array) -> NDArray[Any]:
     """A copy in a new NumPy array. Floats that NumPy lacks come as float32, and 4-bit integers with 8 bits."""
-    raw = np.zeros(self.nbytes, np.uint8)
-    self._read_into(raw)
+    raw = self._read()
     values: NDArray[Any]
     if self.dtype in _WIDENED:
         values = _values_by_byte(self.dtype)[raw].reshape(-1)[: prod(self.shape)]
@@ -72,13 +70,15 @@ def numpy(self: Array) -> NDArray[Any]:
 
 
 def __array__(self: Array, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-    """Without this, NumPy would take an array for a scalar of type object."""
+    """NumPy falls back on this where the buffer protocol cannot share the memory."""
     if copy is False:
-        raise ValueError("this conversion always copies: share memory with numpy.from_dlpack")
+        raise ValueError(
+            "NumPy shares only the CPU's arrays of its own dtypes: copy this one, or use torch.from_dlpack"
+        )
     return np.asarray(numpy(self), dtype)
 
 
-def view(self: Buffer, shape: Shape, dtype: DTypeLike, offset: Size = 0) -> Array:
+def view(self: Buffer, shape: Shape, dtype: DType, offset: Size = 0) -> Array:
     """An array that shares the bytes from `offset`. Using it fails while some of them are not committed."""
     return self._view(_dimensions(shape), _name(dtype), offset)
 
@@ -108,5 +108,7 @@ def _dimensions(shape: Shape) -> Sequence[int]:
     return dimensions
 
 
-def _name(dtype: DTypeLike) -> str:
-    return (isinstance(dtype, str) and _native.dtype_name(dtype)) or np.dtype(dtype).name
+def _name(dtype: DType) -> str:
+    if (type(dtype).__module__, type(dtype).__name__) == ("torch", "dtype"):
+        return str(dtype).removeprefix("torch.")
+    return (isinstance(dtype, str) and _native.dtype_name(dtype)) or np.dtype(cast(DTypeLike, dtype)).name

@@ -1,9 +1,27 @@
-"""The figures that the extension module returns, and its exceptions."""
+"""What the extension module takes and returns, and its exceptions."""
 
-from typing import NamedTuple, SupportsFloat, SupportsIndex, TypeAlias, TypedDict
+from typing import NamedTuple, Protocol, SupportsFloat, SupportsIndex, TypeAlias, TypedDict
 
 # Bytes, as in 1 << 30, 24e9 or "20GiB".
 Size: TypeAlias = SupportsIndex | SupportsFloat | str
+
+
+class TorchDevice(Protocol):
+    """A `torch.device`, for annotations that need no PyTorch."""
+
+    @property
+    def type(self) -> str: ...
+    @property
+    def index(self) -> int | None: ...
+
+
+class TorchDType(Protocol):
+    """A `torch.dtype`, for annotations that need no PyTorch."""
+
+    @property
+    def is_floating_point(self) -> bool: ...
+    @property
+    def is_signed(self) -> bool: ...
 
 
 class Reading(NamedTuple):

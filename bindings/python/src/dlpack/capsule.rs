@@ -1,6 +1,6 @@
-//! DLPack's structs, and the capsule that carries them.
+//! The capsule that carries an export.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 
 use highwater::DType;
@@ -9,59 +9,13 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
+use super::abi::{FLAG_IS_COPIED, FLAG_IS_READ_ONLY, Legacy, Managed, Tensor, Versioned, type_code};
+use crate::detached::Detached;
 use crate::memory::Loan;
-use crate::view::View;
+use crate::view::{View, shape_and_strides};
 
-const FLAG_IS_COPIED: u64 = 1 << 1;
-
-/// `DLTensor`, with its `DLDevice` and `DLDataType` written out.
-#[repr(C)]
-struct Tensor {
-    data: *mut c_void,
-    device_type: i32,
-    device_id: i32,
-    ndim: i32,
-    type_code: u8,
-    bits: u8,
-    lanes: u16,
-    shape: *mut i64,
-    strides: *mut i64,
-    byte_offset: u64,
-}
-
-/// `DLManagedTensor`, from before DLPack 1.0.
-#[repr(C)]
-struct Legacy {
-    tensor: Tensor,
-    context: *mut c_void,
-    deleter: unsafe extern "C" fn(*mut Self),
-}
-
-/// `DLManagedTensorVersioned`.
-#[repr(C)]
-struct Versioned {
-    version: [u32; 2],
-    context: *mut c_void,
-    deleter: unsafe extern "C" fn(*mut Self),
-    flags: u64,
-    tensor: Tensor,
-}
-
-trait Managed {
-    /// The capsule's name until a consumer takes it.
-    const NAME: &CStr;
-}
-
-impl Managed for Legacy {
-    const NAME: &CStr = c"dltensor";
-}
-
-impl Managed for Versioned {
-    const NAME: &CStr = c"dltensor_versioned";
-}
-
-/// The struct that the consumer sees, followed by all that it points to. It holds no Python object,
-/// so the deleter needs neither the GIL nor a live interpreter.
+/// The struct that the consumer sees, followed by all that it points to. It holds no Python object of
+/// ours, so the deleter needs neither the GIL nor a live interpreter.
 #[repr(C)]
 struct Export<M> {
     managed: M,
@@ -70,7 +24,7 @@ struct Export<M> {
 }
 
 pub fn legacy<'py>(py: Python<'py>, view: &View, loan: Loan, place: (i32, i32)) -> PyResult<Bound<'py, PyCapsule>> {
-    wrap(py, view, loan, place, |tensor| Legacy { tensor, context: ptr::null_mut(), deleter: delete })
+    wrap(py, view, loan, place, |tensor| Legacy { tensor, context: ptr::null_mut(), deleter: Some(delete) })
 }
 
 pub fn versioned<'py>(
@@ -80,11 +34,15 @@ pub fn versioned<'py>(
     place: (i32, i32),
     is_copy: bool,
 ) -> PyResult<Bound<'py, PyCapsule>> {
-    let flags = if is_copy { FLAG_IS_COPIED } else { 0 };
+    let flags = match (is_copy, view.memory.is_read_only()) {
+        (true, _) => FLAG_IS_COPIED,
+        (false, true) => FLAG_IS_READ_ONLY,
+        (false, false) => 0,
+    };
     wrap(py, view, loan, place, |tensor| Versioned {
         version: [1, 1],
         context: ptr::null_mut(),
-        deleter: delete,
+        deleter: Some(delete),
         flags,
         tensor,
     })
@@ -100,7 +58,7 @@ fn wrap<'py, M: Managed>(
     let unfit = || PyBufferError::new_err("DLPack cannot describe this array's shape or type");
     let ndim = view.shape.len();
     let (shape, lanes) = in_lanes(&view.shape, view.dtype);
-    let mut shape_and_strides = shape_and_strides(&shape).ok_or_else(unfit)?;
+    let mut shape_and_strides = shape_and_strides(&shape, 1).ok_or_else(unfit)?;
     let shape = shape_and_strides.as_mut_ptr();
     let tensor = Tensor {
         data: loan.address as *mut c_void,
@@ -130,35 +88,6 @@ fn in_lanes(shape: &[usize], dtype: DType) -> (Vec<usize>, u16) {
     }
 }
 
-fn shape_and_strides(shape: &[usize]) -> Option<Vec<i64>> {
-    let mut both = shape.iter().map(|&len| len.try_into().ok()).collect::<Option<Vec<i64>>>()?;
-    both.resize(2 * shape.len(), 0);
-    let (shape, strides) = both.split_at_mut(shape.len());
-    let mut stride = 1i64;
-    for (len, out) in shape.iter().zip(strides).rev() {
-        *out = stride;
-        stride = stride.checked_mul(*len.max(&1))?;
-    }
-    Some(both)
-}
-
-fn type_code(dtype: DType) -> Option<u8> {
-    Some(match dtype {
-        DType::I4 | DType::I8 | DType::I16 | DType::I32 | DType::I64 => 0,
-        DType::U4 | DType::U8 | DType::U16 | DType::U32 | DType::U64 => 1,
-        DType::F16 | DType::F32 | DType::F64 => 2,
-        DType::BF16 => 4,
-        DType::Bool => 6,
-        DType::F8E4M3 => 10,
-        DType::F8E4M3Fnuz => 11,
-        DType::F8E5M2 => 12,
-        DType::F8E5M2Fnuz => 13,
-        DType::F8E8M0 => 14,
-        DType::F4E2M1 => 17,
-        _ => return None,
-    })
-}
-
 unsafe extern "C" fn delete<M>(managed: *mut M) {
     // SAFETY: `managed` is the first field of a boxed export, and DLPack has it deleted once.
     drop(unsafe { Box::from_raw(managed.cast::<Export<M>>()) });
@@ -168,7 +97,9 @@ unsafe extern "C" fn delete_unless_taken<M: Managed>(capsule: *mut ffi::PyObject
     // SAFETY: Python passes our capsule. A consumer that takes the export renames it.
     unsafe {
         if ffi::PyCapsule_IsValid(capsule, M::NAME.as_ptr()) != 0 {
-            delete::<M>(ffi::PyCapsule_GetPointer(capsule, M::NAME.as_ptr()).cast());
+            let export = Box::from_raw(ffi::PyCapsule_GetPointer(capsule, M::NAME.as_ptr()).cast::<Export<M>>());
+            // Here the GIL is held, and the last loan may wait for the device.
+            drop(Detached::new(export.loan));
         }
     }
 }
