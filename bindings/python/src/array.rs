@@ -1,16 +1,13 @@
 //! Arrays. `_numpy.py` turns NumPy's arrays into the flat buffers that cross here, and adds
 //! the methods that go the other way.
-#![allow(unsafe_code)]
 
-use std::ffi::c_int;
 use std::sync::OnceLock;
 
 use highwater::sim::Sim;
 use highwater::{Allocator, DType};
 use pyo3::buffer::PyBuffer;
-use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyDict, PyTuple};
+use pyo3::types::{PyCapsule, PyDict, PyMemoryView, PyTuple};
 
 use crate::detached::Detached;
 use crate::device::{Device, Direct, device_of};
@@ -148,18 +145,9 @@ impl Array {
         host::new_bytes(py, *nbytes, |bytes| memory.read(|buffer| buffer.read(*offset, bytes)))
     }
 
-    unsafe fn __getbuffer__(this: Bound<'_, Self>, out: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
-        // SAFETY: Python passes a struct to fill, whose `obj` must be null after a failure.
-        unsafe {
-            out.write(ffi::Py_buffer::new());
-            out.write(buffer_protocol::export(this.as_any(), &this.get().view, flags)?);
-        }
-        Ok(())
-    }
-
-    unsafe fn __releasebuffer__(&self, buffer: *mut ffi::Py_buffer) {
-        // SAFETY: Python passes what `__getbuffer__` filled, once.
-        unsafe { buffer_protocol::release(&*buffer) }
+    /// Shares an array on the CPU by the buffer protocol. The memory stays in place until the result is released.
+    fn memoryview<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyMemoryView>> {
+        buffer_protocol::memoryview(py, &self.view)
     }
 
     /// Describes a CUDA array to other libraries. Once it is read, the memory stays in place while this array lives.

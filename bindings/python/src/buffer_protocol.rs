@@ -1,4 +1,7 @@
 //! Python's buffer protocol, by which `memoryview` and `numpy.asarray` share the CPU's arrays.
+//!
+//! `Array` must not have the protocol itself. `torch.asarray` prefers it to DLPack for any object of such a type: it
+//! would refuse a GPU's arrays, flatten the CPU's, and take their bytes for those of the dtype that it was asked for.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_int, c_long};
@@ -8,10 +11,38 @@ use highwater::DType;
 use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
+use pyo3::types::PyMemoryView;
 
+use crate::detached::Detached;
 use crate::error::attempt;
 use crate::memory::Loan;
 use crate::view::{View, shape_and_strides};
+
+/// The object behind an array's memoryviews.
+#[pyclass(module = "highwater._native", frozen)]
+struct Exporter(Detached<View>);
+
+#[pymethods]
+impl Exporter {
+    unsafe fn __getbuffer__(this: Bound<'_, Self>, out: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
+        // SAFETY: Python passes a struct to fill, whose `obj` must be null after a failure.
+        unsafe {
+            out.write(ffi::Py_buffer::new());
+            out.write(export(this.as_any(), &this.get().0, flags)?);
+        }
+        Ok(())
+    }
+
+    /// Never waits for a device, since the exporter still holds the memory.
+    unsafe fn __releasebuffer__(&self, buffer: *mut ffi::Py_buffer) {
+        // SAFETY: Python passes what `export` made, once.
+        drop(unsafe { Box::from_raw((*buffer).internal.cast::<Export>()) });
+    }
+}
+
+pub fn memoryview<'py>(py: Python<'py>, view: &View) -> PyResult<Bound<'py, PyMemoryView>> {
+    PyMemoryView::from(Bound::new(py, Exporter(Detached::new(view.clone())))?.as_any())
+}
 
 /// What a `Py_buffer` points to.
 struct Export {
@@ -19,8 +50,8 @@ struct Export {
     loan: Loan,
 }
 
-/// Describes `view` as `flags` ask. The result keeps `owner` alive, and must reach [`release`].
-pub fn export(owner: &Bound<'_, PyAny>, view: &View, flags: c_int) -> PyResult<ffi::Py_buffer> {
+/// Describes `view` as `flags` ask. The result keeps `owner` alive.
+fn export(owner: &Bound<'_, PyAny>, view: &View, flags: c_int) -> PyResult<ffi::Py_buffer> {
     let View { memory, shape, dtype, .. } = view;
     let wants = |flag| flags & flag == flag;
     let refuse = |why: String| Err(PyBufferError::new_err(why));
@@ -60,16 +91,6 @@ pub fn export(owner: &Bound<'_, PyAny>, view: &View, flags: c_int) -> PyResult<f
         suboffsets: ptr::null_mut(),
         internal: ptr::from_mut(export).cast(),
     })
-}
-
-/// Never waits for a device, since the owner still holds the memory.
-///
-/// # Safety
-///
-/// `buffer` came from [`export`], and is not used again.
-pub unsafe fn release(buffer: &ffi::Py_buffer) {
-    // SAFETY: the caller's promise.
-    drop(unsafe { Box::from_raw(buffer.internal.cast::<Export>()) });
 }
 
 /// The `struct` module's code.

@@ -8,6 +8,7 @@ use crate::error::Result;
 use crate::memory::{Loan, Memory};
 
 /// A growable buffer may shrink under its views, so each use checks the range again.
+#[derive(Clone)]
 pub struct View {
     pub memory: Arc<Memory>,
     pub offset: u64,

@@ -21,21 +21,31 @@ def test_asarray_shares_the_memory_and_array_does_not(dtype):
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (5,), (2, 1, 3)])
 def test_a_memoryview_is_that_of_the_same_numpy_array(shape):
-    ours, theirs = memoryview(highwater.zeros(shape, "int16")), memoryview(np.zeros(shape, "int16"))
+    ours, theirs = highwater.zeros(shape, "int16").memoryview(), memoryview(np.zeros(shape, "int16"))
     for name in ["shape", "strides", "format", "itemsize", "nbytes", "readonly"]:
         assert getattr(ours, name) == getattr(theirs, name), name
 
 
+def test_another_dtype_is_a_copy():
+    ours = highwater.array([1, 2], dtype="int32")
+    assert np.shares_memory(np.asarray(ours, "int32"), np.asarray(ours))
+    assert np.asarray(ours, "float32").tolist() == [1, 2]
+    with pytest.raises(ValueError, match="copy"):
+        np.asarray(ours, "float32", copy=False)
+
+
 def test_files_and_hashes_take_the_bytes():
     ours = highwater.empty((2, 2), "uint16")
-    assert io.BytesIO(b"low tide").readinto(ours) == 8
-    assert hashlib.sha256(ours).digest() == hashlib.sha256(b"low tide").digest()
+    assert io.BytesIO(b"low tide").readinto(ours.memoryview()) == 8
+    assert hashlib.sha256(ours.memoryview()).digest() == hashlib.sha256(b"low tide").digest()
 
 
 def test_column_major_is_refused_unless_it_is_the_same():
     def get(shape):
         out, f_contiguous = ctypes.create_string_buffer(128), 0x58
-        ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(highwater.zeros(shape)), out, f_contiguous)
+        ctypes.pythonapi.PyObject_GetBuffer(
+            ctypes.py_object(highwater.zeros(shape).memoryview().obj), out, f_contiguous
+        )
         ctypes.pythonapi.PyBuffer_Release(out)
 
     get((1, 3))
@@ -46,10 +56,10 @@ def test_column_major_is_refused_unless_it_is_the_same():
 def test_what_cannot_be_shared_is_refused_and_asarray_copies_it(sim):
     for ours in (highwater.array([1.5], sim.device), highwater.array([1.5], dtype="bfloat16")):
         with pytest.raises(BufferError, match=r"numpy\(\)"):
-            memoryview(ours)
+            ours.memoryview()
         assert np.asarray(ours).tolist() == [1.5]
     with pytest.raises(BufferError, match="shape"):
-        memoryview(highwater.empty((0, 1 << 63)))
+        highwater.empty((0, 1 << 63)).memoryview()
 
 
 def test_an_export_holds_off_a_pause_and_a_resize_until_it_is_released():
@@ -57,20 +67,20 @@ def test_an_export_holds_off_a_pause_and_a_resize_until_it_is_released():
     buffer = pool.pausable("kv").growable(64)
     buffer.resize(16)
     part = buffer.view(4, "uint8", 8)
-    with memoryview(part) as shared:
+    with part.memoryview() as shared:
         shared[:] = b"tide"
         for change in (lambda: pool.pause("kv"), lambda: buffer.resize(0)):
             with pytest.raises(BufferError):
                 change()
-    assert bytes(buffer.view(16, "uint8"))[8:12] == b"tide"
+    assert bytes(buffer.view(16, "uint8").memoryview())[8:12] == b"tide"
     pool.pause("kv")
-    for share in (memoryview, np.asarray):
+    for share in (highwater.Array.memoryview, np.asarray):
         with pytest.raises(highwater.PausedError):
             share(part)
     pool.resume("kv")
     buffer.resize(0)
     with pytest.raises(ValueError, match="offset 8"):
-        memoryview(part)
+        part.memoryview()
 
 
 def test_the_memory_lives_as_long_as_the_export():

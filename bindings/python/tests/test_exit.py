@@ -34,7 +34,7 @@ time.sleep(0.1)
         "dev.will_fit([1])",
         "x.numpy()",
         "x.copyto(dev)",
-        "memoryview(x)",
+        "x.memoryview()",
         "highwater.from_dlpack(np.zeros(4))",
     ],
 )

@@ -72,7 +72,7 @@ def test_the_tensor_lives_as_long_as_the_array_or_its_exports_and_counts_as_exte
     ours = highwater.from_dlpack(theirs)
     assert cpu.memory_stats()["external_by_kind"].host == before["external_by_kind"].host + 100
     assert cpu.memory_stats()["allocations"] == before["allocations"]
-    holders = [ours, memoryview(ours), np.from_dlpack(ours), export(ours)]
+    holders = [ours, ours.memoryview(), np.from_dlpack(ours), export(ours)]
     del theirs, ours
     while holders:
         assert alive() is not None
@@ -118,7 +118,7 @@ def test_read_only_memory_stays_so():
     with pytest.raises(BufferError, match="read-only"):
         ours.__dlpack__()
     with pytest.raises(TypeError, match="read-write"):
-        struct.pack_into("B", ours, 0, 1)
+        struct.pack_into("B", ours.memoryview().obj, 0, 1)
 
 
 def test_arrays_over_the_same_bytes_are_copied_but_not_onto_themselves(device):
@@ -130,7 +130,7 @@ def test_arrays_over_the_same_bytes_are_copied_but_not_onto_themselves(device):
     del shared
     assert [bytes(part.copyto(device).numpy()) for part in (first, second)] == [b"low ti", b"tide"]
     with pytest.raises(BufferError, match="exported"):
-        buffer.write(0, memoryview(second))
+        buffer.write(0, second.memoryview())
 
 
 @pytest.mark.parametrize("on_delete", [int, None])

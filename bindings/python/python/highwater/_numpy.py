@@ -1,6 +1,7 @@
 """Making arrays from NumPy's notions of shape, dtype and data, and back."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from math import prod
 from typing import Any, TypeAlias, cast
 
@@ -70,11 +71,14 @@ def numpy(self: Array) -> NDArray[Any]:
 
 
 def __array__(self: Array, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-    """NumPy falls back on this where the buffer protocol cannot share the memory."""
+    """Shares the memory where NumPy can, unless a copy is asked for."""
+    if not copy:
+        with suppress(BufferError):
+            shared = np.asarray(self.memoryview())
+            if dtype is None or shared.dtype == dtype:
+                return shared
     if copy is False:
-        raise ValueError(
-            "NumPy shares only the CPU's arrays of its own dtypes: copy this one, or use torch.from_dlpack"
-        )
+        raise ValueError("NumPy shares only the CPU's arrays, in their own dtype: allow a copy, or try from_dlpack")
     return np.asarray(numpy(self), dtype)
 
 

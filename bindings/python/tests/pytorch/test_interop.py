@@ -87,8 +87,12 @@ def test_a_capsule_and_an_empty_tensor_are_taken_but_no_transpose():
 
 def test_pytorch_shares_an_array_by_the_buffer_protocol():
     ours = highwater.zeros(3, "int32")
-    torch.frombuffer(memoryview(ours), dtype=torch.int32)[1] = 7
+    torch.frombuffer(ours.memoryview(), dtype=torch.int32)[1] = 7
     assert ours.numpy().tolist() == [0, 7, 0]
+
+
+def test_asarray_takes_an_array_for_its_values_and_not_its_bytes():
+    assert torch.asarray(highwater.array([[1, 2]], dtype="int32"), dtype=torch.float32).tolist() == [[1, 2]]
 
 
 @pytest.mark.alone
