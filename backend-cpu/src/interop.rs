@@ -33,8 +33,9 @@ pub fn host_pointer(buffer: &Buffer) -> Result<*mut u8> {
 /// # Safety
 ///
 /// The bytes must be initialised, and valid for reads and writes from any thread until the buffer
-/// is dropped. No other buffer, and no slice handed to a call on this one, may cover any of them.
-/// Nothing may write them during such a call, or read them during one that writes.
+/// is dropped. If the buffer is never written, they may be read-only. No slice handed to a call on it, and no
+/// other buffer in the same copy, may cover any of them. Nothing may write them during such a call, or read them
+/// during one that writes.
 pub unsafe fn adopt_buffer(home: &Stream, pointer: NonNull<u8>, len: u64) -> Result<Buffer> {
     backend::typed_api::<Cpu>(home.device(), "cpu")?;
     let span = Span { allocation: RawAllocation(memory::handle(pointer.as_ptr())), offset: 0, len };
