@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "model.h"
 
@@ -33,7 +34,7 @@ void misuse(const char *format, ...) {
 static const char *const QUIRKS[] = {
     "integrated", "mig",       "denied",      "lost",         "cloned", "inflated",       "unpaged",        "unlinked",
     "full",       "disguised", "understated", "unreservable", "lazy",   "no-rdma-create", "no-rdma-access", "unsized",
-    "no-mps",
+    "no-mps",     "unshared",
 };
 
 static unsigned parse_quirk(const char *name) {
@@ -125,6 +126,12 @@ int enter(const char *name) {
 void leave(int *unused) {
   (void)unused;
   pthread_mutex_unlock(&lock);
+}
+
+void let_others_in(void) {
+  pthread_mutex_unlock(&lock);
+  usleep(200);
+  pthread_mutex_lock(&lock);
 }
 
 // The number of driver calls so far.

@@ -53,9 +53,16 @@ void configure_cuda(void) {
   limit_client(getenv(MPS_LIMIT));
 }
 
+CUcontext current_context(void) { return stack.depth ? stack.contexts[stack.depth - 1] : NULL; }
+
+int open_stream(Card *current, CUstream handle, Stream **stream) {
+  CUcontext green = traits_of(*stream = find_stream(current, handle))->green_context;
+  return green && !green->references ? CUDA_ERROR_CONTEXT_IS_DESTROYED : OK;
+}
+
 int current_card(Card **card) {
-  if (!stack.depth) return CUDA_ERROR_INVALID_CONTEXT;
-  CUcontext context = stack.contexts[stack.depth - 1];
+  CUcontext context = current_context();
+  if (!context) return CUDA_ERROR_INVALID_CONTEXT;
   *card = context->card;
   return context->references ? OK : CUDA_ERROR_CONTEXT_IS_DESTROYED;
 }
@@ -134,6 +141,19 @@ static int attribute_of(const Card *card, CUdevice_attribute attribute) {
     case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z: return 64;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK: return 49152;
     case CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK: return 65536;
+    case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X: return INT32_MAX;
+    case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y: return 65535;
+    case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z: return 65535;
+    case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR: return 2048;
+    case CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR: return 32;
+    case CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR: return 65536;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: return 233472;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return 232448;
+    case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: return 3201000;
+    case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: return 6144;
+    case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID: return 0xda + card->slot;
+    case CU_DEVICE_ATTRIBUTE_IPC_EVENT_SUPPORTED: return 1;
+    case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: return !(card->quirks & (UNPAGED | UNSHARED));
     case CU_DEVICE_ATTRIBUTE_WARP_SIZE: return 32;
     case CU_DEVICE_ATTRIBUTE_CLOCK_RATE: return 1980000;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return 132;
@@ -217,7 +237,7 @@ CUresult cuCtxSetCurrent(CUcontext context) {
 
 CUresult cuCtxGetCurrent(CUcontext *context) {
   count_call(__func__);
-  *context = stack.depth ? stack.contexts[stack.depth - 1] : NULL;
+  *context = current_context();
   return OK;
 }
 
@@ -236,9 +256,10 @@ CUresult cuCtxGetDevice(CUdevice *device) {
   return OK;
 }
 
-CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) {
-  ENTER_CONTEXT;
-  *context = &primary[card_of_stream(find_stream(card, stream))->slot];
+CUresult cuStreamGetCtx(CUstream handle, CUcontext *context) {
+  ENTER_ANY_STREAM(handle);
+  bool is_implicit = (uintptr_t)handle <= (uintptr_t)CU_STREAM_PER_THREAD;
+  *context = is_implicit ? current_context() : traits_of(stream)->green_context ?: &primary[card_of_stream(stream)->slot];
   return OK;
 }
 

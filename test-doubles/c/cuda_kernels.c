@@ -33,3 +33,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
   if (!(grid_x && grid_y && grid_z && block_x && block_y && block_z) || shared_bytes || extra) return INVALID_VALUE;
   return cuMemsetD8Async(*(CUdeviceptr *)parameters[0], *(unsigned char *)parameters[2], *(size_t *)parameters[1], stream);
 }
+
+int launch_nothing(CUstream handle) {
+  ENTER_STREAM(handle);
+  return submit(stream, (Work){}, NULL);
+}

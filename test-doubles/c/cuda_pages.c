@@ -12,6 +12,8 @@ static int card_at(CUmemLocation location, Card **card) {
 static int card_for(const CUmemAllocationProp *properties, Card **card) {
   if (properties->type != CU_MEM_ALLOCATION_TYPE_PINNED || properties->win32HandleMetaData) return INVALID_VALUE;
   TRY(card_at(properties->location, card));
+  if (properties->requestedHandleTypes & ~CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) return NOT_SUPPORTED;
+  if (properties->requestedHandleTypes && (*card)->quirks & UNSHARED) return NOT_SUPPORTED;
   if (!properties->allocFlags.gpuDirectRDMACapable) return OK;
   return (*card)->quirks & UNLINKED ? INVALID_DEVICE : (*card)->quirks & NO_RDMA_CREATE ? UNKNOWN : OK;
 }
@@ -55,7 +57,31 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t bytes, const C
   Page *page;
   TRY(flags ? INVALID_VALUE : card_for(properties, &card));
   TRY(create_page(card, bytes, properties->allocFlags.gpuDirectRDMACapable, &page));
+  if (properties->requestedHandleTypes) allow_export(page);
   *handle = (uintptr_t)page;
+  return OK;
+}
+
+CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *handle, void *address) {
+  ENTER;
+  Extent extent;
+  if (find_extent((uintptr_t)address, &extent) || !extent.page) return INVALID_VALUE;
+  retain_page(extent.page);
+  *handle = (uintptr_t)extent.page;
+  return OK;
+}
+
+CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp *properties, CUmemGenericAllocationHandle page) {
+  ENTER;
+  Card *card;
+  bool is_exportable, is_rdma;
+  describe_page((Page *)page, &card, &is_exportable, &is_rdma);
+  *properties = (CUmemAllocationProp){
+      .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+      .requestedHandleTypes = is_exportable ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : CU_MEM_HANDLE_TYPE_NONE,
+      .location = {CU_MEM_LOCATION_TYPE_DEVICE, card->ordinal},
+      .allocFlags.gpuDirectRDMACapable = is_rdma,
+  };
   return OK;
 }
 

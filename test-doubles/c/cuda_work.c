@@ -1,11 +1,8 @@
 // The CUDA test double: memory, copies, streams and events.
-#include "cuda_double.h"
+#include <stdlib.h>
+#include <string.h>
 
-// Begins a call that queues work on `handle`, as `stream`, which must be the current context's.
-#define ENTER_STREAM(handle)                  \
-  ENTER_CONTEXT;                              \
-  Stream *stream = find_stream(card, handle); \
-  TRY(card_of_stream(stream) == card ? OK : INVALID_HANDLE)
+#include "cuda_double.h"
 
 CUresult cuMemGetInfo(size_t *free, size_t *total) {
   ENTER_CONTEXT;
@@ -41,6 +38,61 @@ CUresult cuMemFreeHost(void *start) {
   return unpin(start);
 }
 
+CUresult cuMemHostRegister(void *start, size_t bytes, unsigned flags) {
+  ENTER_CONTEXT;
+  TRY(check_capture());
+  return flags > 15 ? INVALID_VALUE : pin_in_place(start, bytes);
+}
+
+CUresult cuMemHostUnregister(void *start) {
+  ENTER_CONTEXT;
+  TRY(check_capture());
+  return unpin_in_place(start);
+}
+
+CUresult cuMemGetAddressRange(CUdeviceptr *start, size_t *bytes, CUdeviceptr address) {
+  ENTER_CONTEXT;
+  Extent extent;
+  TRY(find_extent(address, &extent));
+  if (start) *start = extent.start;
+  if (bytes) *bytes = extent.bytes;
+  return OK;
+}
+
+CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr address) {
+  ENTER;
+  Extent extent = {};
+  if (find_extent(address, &extent) && !is_pinned((void *)address)) return INVALID_VALUE;
+  switch (attribute) {
+    case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
+      return *(unsigned *)value = extent.card ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST, OK;
+    case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: return *(int *)value = extent.card ? extent.card->ordinal : 0, OK;
+    case CU_POINTER_ATTRIBUTE_DEVICE_POINTER: return *(CUdeviceptr *)value = address, OK;
+    default: return NOT_SUPPORTED;
+  }
+}
+
+// The driver carries a copy to any card's allocation, but not to a page that the stream's card cannot reach.
+static const Card *owner_of_allocation(CUdeviceptr address) {
+  Extent extent;
+  return find_extent(address, &extent) || extent.page ? NULL : extent.card;
+}
+
+// Unlike the calls that name a direction, this is done with pageable memory when it returns, as PyTorch expects.
+CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t bytes, CUstream handle) {
+  ENTER_STREAM(handle);
+  Work work = {dst, src, bytes, !is_on_device(dst), !is_on_device(src), .dst_card = owner_of_allocation(dst)};
+  bool waits = work.to_host && !is_pinned((void *)dst);
+  if (waits) TRY(check_stream_capture(stream));
+  if (work.from_host && !is_pinned((void *)src) && !is_captured(stream)) {
+    work.src = (uintptr_t)memcpy(malloc(bytes), (void *)src, bytes);
+    work.owns_src = true;
+  }
+  int status = submit(stream, work, owner_of_allocation(src));
+  if (status && work.owns_src) free((void *)work.src);
+  return status ?: waits ? sync_stream(stream) : OK;
+}
+
 CUresult cuMemcpyHtoDAsync(CUdeviceptr dst, const void *src, size_t bytes, CUstream handle) {
   ENTER_STREAM(handle);
   return submit(stream, (Work){dst, (uintptr_t)src, bytes, .from_host = true}, NULL);
@@ -69,8 +121,7 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr dst, CUdeviceptr src, size_t bytes, CUstr
 CUresult cuMemcpyPeerAsync(CUdeviceptr dst, CUcontext dst_context, CUdeviceptr src, CUcontext src_context, size_t bytes,
                            CUstream handle) {
   ENTER_STREAM(handle);
-  if (!can_reach(dst_context->card, dst, bytes)) return INVALID_VALUE;
-  return submit(stream, (Work){.dst = dst, .src = src, .bytes = bytes}, src_context->card);
+  return submit(stream, (Work){.dst = dst, .src = src, .bytes = bytes, .dst_card = dst_context->card}, src_context->card);
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr dst, unsigned char value, size_t bytes, CUstream handle) {
@@ -80,13 +131,34 @@ CUresult cuMemsetD8Async(CUdeviceptr dst, unsigned char value, size_t bytes, CUs
 
 CUresult cuCtxSynchronize(void) {
   ENTER_CONTEXT;
-  return sync_card(card);
+  return check_card_capture(card) ?: check_capture() ?: sync_card(card);
 }
 
-CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
+CUresult cuStreamCreate(CUstream *handle, unsigned flags) {
   ENTER_CONTEXT;
   if (flags > CU_STREAM_NON_BLOCKING) return INVALID_VALUE;
-  *stream = (CUstream)create_stream(card);
+  Stream *stream = create_stream(card);
+  CUcontext context = current_context();
+  *traits_of(stream) = (Traits){.is_blocking = !flags, .green_context = context->is_green ? context : NULL};
+  *handle = (CUstream)stream;
+  return OK;
+}
+
+CUresult cuStreamCreateWithPriority(CUstream *handle, unsigned flags, int priority) {
+  TRY(cuStreamCreate(handle, flags));
+  traits_of((Stream *)*handle)->priority = priority > 0 ? 0 : priority < TOP_PRIORITY ? TOP_PRIORITY : priority;
+  return OK;
+}
+
+CUresult cuStreamGetPriority(CUstream handle, int *priority) {
+  ENTER_ANY_STREAM(handle);
+  *priority = traits_of(stream)->priority;
+  return OK;
+}
+
+CUresult cuStreamGetFlags(CUstream handle, unsigned *flags) {
+  ENTER_ANY_STREAM(handle);
+  *flags = traits_of(stream)->is_blocking ? CU_STREAM_DEFAULT : CU_STREAM_NON_BLOCKING;
   return OK;
 }
 
@@ -95,15 +167,26 @@ CUresult cuStreamDestroy(CUstream stream) {
   return destroy_stream(stream);
 }
 
-CUresult cuStreamSynchronize(CUstream stream) {
-  ENTER_CONTEXT;
-  TRY(check_capture());
-  return sync_stream(find_stream(card, stream));
+CUresult cuStreamSynchronize(CUstream handle) {
+  ENTER_ANY_STREAM(handle);
+  return check_stream_capture(stream) ?: check_capture() ?: sync_stream(stream);
 }
 
-CUresult cuStreamQuery(CUstream stream) {
-  ENTER_CONTEXT;
-  return query_stream(find_stream(card, stream));
+CUresult cuStreamQuery(CUstream handle) {
+  ENTER_ANY_STREAM(handle);
+  return check_stream_capture(stream) ?: check_capture() ?: query_stream(stream);
+}
+
+// Keeps the stream busy, however often it is polled, until `double_release`.
+int double_hold(CUstream handle) {
+  ENTER_ANY_STREAM(handle);
+  return hold_stream(stream);
+}
+
+int double_release(CUstream handle) {
+  ENTER;
+  release_stream(handle);
+  return OK;
 }
 
 CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags) {
@@ -111,32 +194,11 @@ CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags) {
   return flags ? INVALID_VALUE : wait_event(stream, (Event *)event);
 }
 
-CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
-  ENTER_STREAM(handle);
-  return begin_capture(handle, mode);
-}
-
-CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus *status) {
-  ENTER_STREAM(handle);
-  *status = is_captured(handle) ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
-  return OK;
-}
-
-CUresult cuStreamEndCapture(CUstream handle, CUgraph *graph) {
-  ENTER_STREAM(handle);
-  *graph = NULL;
-  return end_capture();
-}
-
-CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
-  count_call(__func__);
-  return exchange_capture_mode((int *)mode);
-}
-
 CUresult cuEventCreate(CUevent *event, unsigned flags) {
   ENTER_CONTEXT;
-  if (flags > 7) return INVALID_VALUE;
+  if (flags > 7 || (flags & CU_EVENT_INTERPROCESS && !(flags & CU_EVENT_DISABLE_TIMING))) return INVALID_VALUE;
   *event = (CUevent)create_event(card);
+  if (flags & CU_EVENT_INTERPROCESS) share_event((Event *)*event);
   return OK;
 }
 
@@ -152,12 +214,10 @@ CUresult cuEventRecord(CUevent event, CUstream handle) {
 
 CUresult cuEventQuery(CUevent event) {
   ENTER;
-  TRY(check_capture());
   return query_event((Event *)event);
 }
 
 CUresult cuEventSynchronize(CUevent event) {
   ENTER;
-  TRY(check_capture());
   return sync_event((Event *)event);
 }

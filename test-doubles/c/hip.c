@@ -245,7 +245,7 @@ hipError_t hipStreamWaitEvent(hipStream_t handle, hipEvent_t event, unsigned fla
 hipError_t hipStreamBeginCapture(hipStream_t handle, hipStreamCaptureMode mode) {
   ENTER;
   check_handle("stream", handle);
-  return kept(begin_capture(handle, mode));
+  return kept(begin_capture((Stream *)handle, mode));
 }
 
 hipError_t hipStreamIsCapturing(hipStream_t handle, hipStreamCaptureStatus *status) {
@@ -257,8 +257,7 @@ hipError_t hipStreamIsCapturing(hipStream_t handle, hipStreamCaptureStatus *stat
 hipError_t hipStreamEndCapture(hipStream_t handle, hipGraph_t *graph) {
   ENTER;
   check_handle("stream", handle);
-  *graph = NULL;
-  return kept(end_capture());
+  return kept(end_capture((Stream *)handle, (Graph **)graph));
 }
 
 hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode *mode) {

@@ -2,6 +2,7 @@
 //
 // Device addresses lie beyond the host's, so reading one on the host faults, and none is given twice,
 // so a stale one is always noticed. The memory behind them is committed only as it is touched.
+#include <fcntl.h>
 #include <search.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,6 +10,7 @@
 
 #include "model.h"
 
+#define FIRST_ADDRESS ((uint64_t)1 << 48)
 #define MAX_PINNED ((size_t)8 << 30)
 
 // A grain that small allocations share. It goes back to the card with the last of them.
@@ -21,8 +23,9 @@ struct Page {
   Card *card;
   size_t bytes;
   char *memory;
-  int references;  // its mappings, and its handle until that is released
-  bool is_rdma;
+  int handles, mappings;
+  Share share;
+  bool is_rdma, is_exportable, is_imported;
   bool is_resident;  // whether the card has given it memory
 };
 
@@ -35,6 +38,10 @@ typedef struct Region {
   Page *page;       // of a mapping
   unsigned access;  // of a mapping: a bit for each slot
   size_t page_bytes;  // of a reservation: the size of its pages, or SIZE_MAX if they differ
+  Share share;        // of an allocation that is exported or opened
+  uint64_t inode;     // of an opened allocation: its file
+  int opens;          // of an opened allocation
+  bool is_borrowed;   // of pinned memory that stays the caller's
 } Region;
 
 // Search trees of regions. `backed` holds allocations and mappings.
@@ -70,7 +77,7 @@ static void discard(void **tree, Region *region) {
 }
 
 static uint64_t new_addresses(size_t bytes, size_t alignment) {
-  static uint64_t next = (uint64_t)1 << 48;
+  static uint64_t next = FIRST_ADDRESS;
   uint64_t start = round_up(next, alignment);
   next = start + bytes;
   return start;
@@ -123,13 +130,72 @@ int allocate(Card *card, size_t bytes, uint64_t *address) {
 
 int release(uint64_t address) {
   Region *region = overlapping(&backed, address, 1);
-  if (!region || region->page || region->start != address) return INVALID_VALUE;
+  if (!region || region->page || region->opens || region->start != address) return INVALID_VALUE;
   sync_card(region->card);
   expect_idle("freed", address, region->bytes);
+  if (region->share.label) region->share.label->is_freed = true;
+  close_share(region->share);
   if (region->slab)
     give_to_slab(region->card, round_up(region->bytes, 512), region->slab);
   else
     region->card->used -= round_up(region->bytes, GRAIN);
+  munmap(region->memory, region->bytes);
+  discard(&backed, region);
+  return OK;
+}
+
+bool is_on_device(uint64_t address) { return address >= FIRST_ADDRESS; }
+
+int find_extent(uint64_t address, Extent *extent) {
+  Region *region = overlapping(&backed, address, 1);
+  if (!region) return NOT_FOUND;
+  *extent = (Extent){region->start, region->bytes, region->card, region->page};
+  return OK;
+}
+
+// Like the driver, this takes any address within the allocation, and names the whole of it.
+int export_allocation(uint64_t address, Ticket *ticket) {
+  Region *region = overlapping(&backed, address, 1);
+  if (!region || region->page || region->opens) return INVALID_VALUE;
+  if (!region->share.label) region->share = create_share(SHARED_ALLOCATION, region->card, region->memory, region->bytes);
+  *ticket = ticket_for(region->share);
+  return OK;
+}
+
+typedef struct Search {
+  uint64_t inode;
+  Region *found;
+} Search;
+
+static void match_inode(const void *node, VISIT visit, void *closure) {
+  (void)visit;
+  Region *region = *(Region *const *)node;
+  Search *search = closure;
+  if (region->opens && region->inode == search->inode) search->found = region;
+}
+
+int open_allocation(const Card *card, Ticket ticket, bool may_be_peer, uint64_t *address) {
+  Search search = {.inode = ticket.inode};
+  twalk_r(backed, match_inode, &search);
+  if (search.found) return search.found->opens++, *address = search.found->start, OK;
+  Region region = {.inode = ticket.inode, .opens = 1};
+  TRY(redeem(SHARED_ALLOCATION, ticket, &region.share, &region.memory));
+  region.card = &cards[region.share.label->slot];
+  region.bytes = region.share.label->bytes;
+  if (region.card != card && may_be_peer && !((region.card->quirks | card->quirks) & (UNLINKED | MIG)))
+    region.card->peers |= 1u << card->slot;
+  *address = region.start = new_addresses(region.bytes, GRAIN);
+  add(&backed, region);
+  return OK;
+}
+
+int close_allocation(uint64_t address) {
+  Region *region = overlapping(&backed, address, 1);
+  if (!region || !region->opens || region->start != address) return INVALID_VALUE;
+  sync_card(region->card);
+  if (--region->opens) return OK;
+  expect_idle("closed", address, region->bytes);
+  close_share(region->share);
   munmap(region->memory, region->bytes);
   discard(&backed, region);
   return OK;
@@ -146,13 +212,30 @@ int pin(size_t bytes, void **start) {
 
 int unpin(void *start) {
   Region *region = overlapping(&pinned, (uintptr_t)start, 1);
-  if (!region || region->start != (uintptr_t)start) return INVALID_VALUE;
+  if (!region || region->is_borrowed || region->start != (uintptr_t)start) return INVALID_VALUE;
   expect_idle("unpinned", region->start, region->bytes);
   pinned_bytes -= region->bytes;
   munmap(start, region->bytes);
   discard(&pinned, region);
   return OK;
 }
+
+int pin_in_place(void *start, size_t bytes) {
+  if (!start || !bytes) return INVALID_VALUE;
+  if (overlapping(&pinned, (uintptr_t)start, bytes)) return ALREADY_PINNED;
+  add(&pinned, (Region){.start = (uintptr_t)start, .bytes = bytes, .is_borrowed = true});
+  return OK;
+}
+
+int unpin_in_place(void *start) {
+  Region *region = overlapping(&pinned, (uintptr_t)start, 1);
+  if (!region || !region->is_borrowed || region->start != (uintptr_t)start) return NOT_PINNED;
+  expect_idle("unpinned", region->start, region->bytes);
+  discard(&pinned, region);
+  return OK;
+}
+
+bool is_pinned(const void *address) { return overlapping(&pinned, (uintptr_t)address, 1); }
 
 int reserve(size_t bytes, size_t limit, uint64_t *address) {
   if (!bytes || bytes % GRAIN) return INVALID_VALUE;
@@ -177,14 +260,15 @@ int create_page(Card *card, size_t bytes, bool is_rdma, Page **page) {
   bool is_resident = !(card->quirks & LAZY);
   TRY(is_resident ? take(card, bytes) : bytes > card->total ? OUT_OF_MEMORY : OK);
   *page = new_handle("page", sizeof **page);
-  **page = (Page){card, bytes, commit(bytes), .references = 1, .is_rdma = is_rdma, .is_resident = is_resident};
+  **page = (Page){card, bytes, commit(bytes), .handles = 1, .is_rdma = is_rdma, .is_resident = is_resident};
   rdma_pages += is_rdma;
   return OK;
 }
 
-static void let_go(Page *page) {
-  if (--page->references) return;
-  if (page->is_resident) page->card->used -= page->bytes;
+static void free_if_unused(Page *page) {
+  if (page->handles || page->mappings) return;
+  close_share(page->share);
+  if (page->is_resident && !page->is_imported) page->card->used -= page->bytes;
   rdma_pages -= page->is_rdma;
   munmap(page->memory, page->bytes);
   free(page);
@@ -192,9 +276,36 @@ static void let_go(Page *page) {
 
 int release_page(Page *page) {
   check_handle("page", page);
-  retire_handle(page);
-  let_go(page);
+  if (!--page->handles) retire_handle(page);
+  free_if_unused(page);
   return OK;
+}
+
+void retain_page(Page *page) {
+  if (!page->handles++) add_handle("page", page);
+}
+
+void allow_export(Page *page) { page->is_exportable = true; }
+
+int export_page(Page *page, int *fd) {
+  check_handle("page", page);
+  if (!page->is_exportable) return INVALID_VALUE;
+  if (!page->share.label) page->share = create_share(SHARED_PAGE, page->card, page->memory, page->bytes);
+  return (*fd = fcntl(page->share.fd, F_DUPFD_CLOEXEC, 0)) < 0 ? OUT_OF_MEMORY : OK;
+}
+
+int import_page(int fd, Page **page) {
+  Page opened = {.handles = 1, .is_imported = true, .is_resident = true};
+  TRY(open_share(SHARED_PAGE, fd, &opened.share, &opened.memory));
+  opened.card = &cards[opened.share.label->slot];
+  opened.bytes = opened.share.label->bytes;
+  *page = memcpy(new_handle("page", sizeof opened), &opened, sizeof opened);
+  return OK;
+}
+
+void describe_page(const Page *page, Card **card, bool *is_exportable, bool *is_rdma) {
+  check_handle("page", page);
+  *card = page->card, *is_exportable = page->is_exportable || page->is_imported, *is_rdma = page->is_rdma;
 }
 
 int map(uint64_t address, size_t bytes, Page *page) {
@@ -204,7 +315,7 @@ int map(uint64_t address, size_t bytes, Page *page) {
   if (!range || address + bytes > range->start + range->bytes) return INVALID_VALUE;
   if (overlapping(&backed, address, bytes)) return INVALID_VALUE;
   if (bytes < page->bytes) return NOT_SUPPORTED;
-  page->references++;
+  page->mappings++;
   range->page_bytes = !range->page_bytes || range->page_bytes == bytes ? bytes : SIZE_MAX;
   add(&backed, (Region){.start = address, .bytes = bytes, .memory = page->memory, .card = page->card, .page = page});
   return OK;
@@ -212,7 +323,7 @@ int map(uint64_t address, size_t bytes, Page *page) {
 
 bool is_in_use(const Page *page) {
   check_handle("page", page);
-  return page->references > 1;
+  return page->mappings;
 }
 
 size_t mapping_bytes(uint64_t address) {
@@ -240,7 +351,8 @@ int unmap(uint64_t address, size_t bytes) {
   if (!is_mapped(address, bytes)) return INVALID_VALUE;
   expect_idle("unmapped", address, bytes);
   for (Region *region; (region = overlapping(&backed, address, bytes));) {
-    let_go(region->page);
+    region->page->mappings--;
+    free_if_unused(region->page);
     discard(&backed, region);
   }
   return OK;
@@ -311,6 +423,7 @@ void expect_unaliased(uint64_t dst, size_t dst_bytes, uint64_t src, size_t src_b
 char *resolve(uint64_t address, size_t *bytes) {
   Region *region = overlapping(&backed, address, 1);
   if (!region) misuse("queued work touched %#lx, which is freed or unmapped", address);
+  if (region->opens && region->share.label->is_freed) misuse("queued work touched %#lx, which its exporter freed", address);
   size_t offset = address - region->start;
   if (*bytes > region->bytes - offset) *bytes = region->bytes - offset;
   return region->memory + offset;

@@ -16,11 +16,21 @@ enum {
   NO_DEVICE = 100,
   INVALID_DEVICE = 101,
   INVALID_HANDLE = 400,
+  ILLEGAL_STATE = 401,
+  NOT_FOUND = 500,
   NOT_READY = 600,
+  ALREADY_PINNED = 712,
+  NOT_PINNED = 713,
   NOT_SUPPORTED = 801,
   CAPTURE_UNSUPPORTED = 900,
   CAPTURE_INVALIDATED = 901,
+  CAPTURE_MERGE = 902,
+  CAPTURE_UNMATCHED = 903,
+  CAPTURE_UNJOINED = 904,
+  CAPTURE_ISOLATION = 905,
+  CAPTURE_IMPLICIT = 906,
   CAPTURED_EVENT = 907,
+  CAPTURE_WRONG_THREAD = 908,
   UNKNOWN = 999,
 };
 
@@ -53,6 +63,7 @@ enum Quirk {
   NO_RDMA_ACCESS = 1 << 14,  // claims RDMA, but gives no access to a page with its flag
   UNSIZED = 1 << 15,         // NVML lists its processes without their memory, as under Windows
   NO_MPS = 1 << 16,          // no MPS daemon serves it, so a client's limit means nothing
+  UNSHARED = 1 << 17,        // cannot export pages as file descriptors
 };
 
 typedef struct Card {
@@ -89,6 +100,50 @@ void leave(int *unused);
 // Holds the lock until the function returns.
 #define LOCK int fault_ __attribute__((cleanup(leave))) = enter(__func__)
 
+// Lets go of the lock for a moment, so that another thread can end a wait.
+void let_others_in(void);
+
+// handles.c
+
+// Live handles, so that a dead one is noticed. `kind` is compared by its text.
+void *new_handle(const char *kind, size_t bytes);
+void add_handle(const char *kind, const void *handle);
+void check_handle(const char *kind, const void *handle);
+void retire_handle(void *handle);
+
+// sharing.c
+
+enum Contents { SHARED_ALLOCATION = 0x68770001, SHARED_PAGE, SHARED_EVENT };
+
+// The start of a file that processes share.
+typedef struct Label {
+  enum Contents contents;
+  int slot;
+  size_t bytes;
+  _Atomic bool is_freed;            // of an allocation or an event, by the process that made it
+  _Atomic uint64_t recorded, done;  // of an event
+} Label;
+
+// Such a file. It is absent while `label` is null.
+typedef struct Share {
+  int fd;
+  Label *label;
+} Share;
+
+// What names a file to another process.
+typedef struct Ticket {
+  int pid, fd;
+  uint64_t inode;
+} Ticket;
+
+// Moves `memory` into a new file, and leaves it at its address.
+Share create_share(enum Contents contents, const Card *card, char *memory, size_t bytes);
+// Maps the file behind `fd`, which stays the caller's.
+int open_share(enum Contents contents, int fd, Share *share, char **memory);
+Ticket ticket_for(Share share);
+int redeem(enum Contents contents, Ticket ticket, Share *share, char **memory);
+void close_share(Share share);
+
 // memory.c
 
 typedef struct Page Page;
@@ -97,11 +152,36 @@ int allocate(Card *card, size_t bytes, uint64_t *address);
 int release(uint64_t address);
 int pin(size_t bytes, void **start);
 int unpin(void *start);
+// Pins memory that stays the caller's.
+int pin_in_place(void *start, size_t bytes);
+int unpin_in_place(void *start);
+bool is_pinned(const void *address);
+bool is_on_device(uint64_t address);
+
+// An allocation, or one mapping of a page.
+typedef struct Extent {
+  uint64_t start;
+  size_t bytes;
+  Card *card;
+  Page *page;
+} Extent;
+
+int find_extent(uint64_t address, Extent *extent);
+int export_allocation(uint64_t address, Ticket *ticket);
+// Opening one allocation again gives the same address, and needs one more close.
+int open_allocation(const Card *card, Ticket ticket, bool may_be_peer, uint64_t *address);
+int close_allocation(uint64_t address);
 // Fails if all reservations together would pass `limit` bytes.
 int reserve(size_t bytes, size_t limit, uint64_t *address);
 int unreserve(uint64_t address, size_t bytes);
 int create_page(Card *card, size_t bytes, bool is_rdma, Page **page);
 int release_page(Page *page);
+// Gives a mapped page's handle again, to be released once more.
+void retain_page(Page *page);
+void allow_export(Page *page);
+int export_page(Page *page, int *fd);
+int import_page(int fd, Page **page);
+void describe_page(const Page *page, Card **card, bool *is_exportable, bool *is_rdma);
 int map(uint64_t address, size_t bytes, Page *page);
 int unmap(uint64_t address, size_t bytes);
 int grant(uint64_t address, size_t bytes, const Card *card);
@@ -123,23 +203,29 @@ char *resolve(uint64_t address, size_t *bytes);
 typedef struct Stream Stream;
 typedef struct Event Event;
 
-// A copy or a fill. Each side is a device address, or the host's if its flag says so.
+// A copy, a fill, or with no bytes a kernel. Each side is a device address, or the host's if its flag says so.
 typedef struct Work {
   uint64_t dst, src;
   size_t bytes;
   bool to_host, from_host, is_fill;
   unsigned char value;
+  bool owns_src;                    // the source is a staged copy, to be freed afterwards
+  const Card *dst_card, *src_card;  // which card reaches each side, if not the stream's
 } Work;
 
-// Live handles, so that a dead one is noticed. `kind` is compared by its text.
-void *new_handle(const char *kind, size_t bytes);
-void check_handle(const char *kind, const void *handle);
-void retire_handle(void *handle);
-
-// Null and 1 name the default stream of `current`.
+// Null and 1 name the default stream of `current`, and 2 names the calling thread's own.
 Stream *find_stream(Card *current, void *handle);
 Stream *create_stream(Card *card);
 Card *card_of_stream(const Stream *stream);
+
+// What a stream was made with.
+typedef struct Traits {
+  bool is_blocking;
+  int priority;
+  void *green_context;
+} Traits;
+
+Traits *traits_of(Stream *stream);
 int destroy_stream(void *handle);
 // Queues work whose device sides the stream's card can reach. `source` reaches the source instead, if given.
 int submit(Stream *stream, Work work, const Card *source);
@@ -149,6 +235,12 @@ int query_stream(Stream *stream);
 int sync_card(const Card *card);
 // Aborts if queued work still names any of the range.
 void expect_idle(const char *action, uint64_t address, size_t bytes);
+// Queues a step that does not end until `release_stream`.
+int hold_stream(Stream *stream);
+// A handle that names no single stream releases every default and per-thread stream.
+void release_stream(void *handle);
+
+// events.c
 
 Event *create_event(Card *card);
 int destroy_event(Event *event);
@@ -158,11 +250,47 @@ void expect_stream_of(const Event *event);
 int query_event(Event *event);
 int sync_event(Event *event);
 int wait_event(Stream *stream, Event *event);
+// Makes an event that other processes can open.
+void share_event(Event *event);
+int export_event(const Event *event, Ticket *ticket);
+int open_event(Ticket ticket, Event **event);
 
-// One capture at a time, in the global mode. It records nothing, and only restricts other calls.
-int begin_capture(const void *stream, int mode);
-bool is_captured(const void *stream);
-int end_capture(void);
+// graphs.c
+
+typedef struct Graph Graph;
+typedef struct Node Node;
+
+typedef struct Nodes {
+  Node **items;
+  size_t count;
+} Nodes;
+
+const Nodes *nodes_of(const Graph *graph);
+const Nodes *dependencies_of(const Node *node);
+// A graph that can be launched, and that outlives `graph`.
+Graph *instantiate(const Graph *graph);
+// `kind` is "graph" or "executable graph".
+int destroy_graph(const char *kind, Graph *graph);
+// Aborts if the graph names memory that is freed or unmapped.
+int launch_graph(const Graph *graph, Stream *stream);
+
+// capture.c
+
+typedef struct CaptureInfo {
+  enum { NOT_CAPTURING, CAPTURING, SPOILED } status;
+  uint64_t id;
+  Graph *graph;
+  Nodes tips;  // what the stream's next node will depend on
+} CaptureInfo;
+
+int begin_capture(Stream *stream, int mode);
+bool is_captured(const Stream *stream);
+int describe_capture(const Stream *stream, CaptureInfo *info);
+int end_capture(Stream *stream, Graph **graph);
 int exchange_capture_mode(int *mode);
-// Fails, and spoils the capture, if one forbids this thread to wait, query or allocate.
+// Fails, and spoils the captures concerned, if any forbids this thread to wait, query or allocate.
 int check_capture(void);
+// The same if a stream of `card` is being captured, whatever the modes.
+int check_card_capture(const Card *card);
+// The same if `stream` is being captured, or is a default stream that would wait for one that is.
+int check_stream_capture(const Stream *stream);

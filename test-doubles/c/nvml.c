@@ -86,6 +86,8 @@ nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device) {
 
 nvmlReturn_t nvmlDeviceGetHandleByPciBusId(const char *address, nvmlDevice_t *device) {
   ENTER_NVML;
+  // The domain may have eight digits.
+  if (!strncmp(address, "00000000:", 9)) address += 4;
   for (int slot = 0; slot < card_count; slot++) {
     char text[NVML_DEVICE_PCI_BUS_ID_BUFFER_SIZE];
     card_address(&cards[slot], text, sizeof text);
@@ -140,6 +142,30 @@ static nvmlReturn_t list(nvmlDevice_t device, char kind, unsigned *count, void *
     ++*count;
   }
   return *count > room ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
+}
+
+// PyTorch looks these up before it maps pages or reports a lack of memory. The first lists nothing.
+#undef nvmlDeviceGetComputeRunningProcesses
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t, unsigned *count, nvmlProcessInfo_v1_t *) {
+  ENTER_NVML;
+  *count = 0;
+  return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlSystemGetCudaDriverVersion_v2(int *version) { return cuDriverGetVersion(version); }
+
+nvmlReturn_t nvmlDeviceGetNvLinkRemoteDeviceType(nvmlDevice_t, unsigned, nvmlIntNvLinkDeviceType_t *) {
+  return NVML_ERROR_NOT_SUPPORTED;
+}
+
+nvmlReturn_t nvmlDeviceGetNvLinkRemotePciInfo(nvmlDevice_t, unsigned, nvmlPciInfo_t *) {
+  return NVML_ERROR_NOT_SUPPORTED;
+}
+
+nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t, nvmlGpuFabricInfoV_t *info) {
+  ENTER_NVML;
+  info->state = NVML_GPU_FABRIC_STATE_NOT_SUPPORTED;
+  return NVML_SUCCESS;
 }
 
 // On drivers 535.43 to 535.86, the third version's entries had one more field.
