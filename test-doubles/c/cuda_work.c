@@ -72,6 +72,16 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdev
   }
 }
 
+// Memory that the driver does not know is no error here, and gives zeros.
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **values, CUdeviceptr address) {
+  for (unsigned i = 0; i < count; i++) {
+    int status = cuPointerGetAttribute(values[i], attributes[i], address);
+    if (status != INVALID_VALUE) TRY(status);
+    if (status) memset(values[i], 0, attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_POINTER ? sizeof address : sizeof(int));
+  }
+  return OK;
+}
+
 // The driver carries a copy to any card's allocation, but not to a page that the stream's card cannot reach.
 static const Card *owner_of_allocation(CUdeviceptr address) {
   Extent extent;
