@@ -5,6 +5,7 @@ It answers three questions: will it fit, what holds the memory, and why did it r
 
 from . import numpy as numpy
 from . import torch as torch
+from ._dlpack import from_dlpack
 from ._native import (
     Array,
     Buffer,
@@ -71,6 +72,7 @@ __all__ = [
     "device",
     "devices",
     "empty",
+    "from_dlpack",
     "frombuffer",
     "unavailable",
     "zeros",
