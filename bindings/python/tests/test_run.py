@@ -148,6 +148,18 @@ def test_each_python_of_a_shell_script_has_its_own_page():
     assert pages()[2:] == ["twice.html", "twice.pid.html"]
 
 
+@needs_doubles
+def test_each_device_that_was_used_has_its_own_page():
+    source = """
+        import highwater
+        pools = [highwater._native.client_pool(ordinal) for ordinal in (-1, 0, 1)]
+        kept = [highwater.empty(1 << 20, "uint8", pool) for pool in pools[1:]]
+    """
+    done = finish(*RUN, "--explain", "page.html", write("job.py", source))
+    assert re.fullmatch(r"highwater: cuda:0 .*/page\.html; cuda:1 .*/page\.cuda1\.html\n", done.stderr)
+    assert pages() == ["page.cuda1.html", "page.html"]
+
+
 def test_a_run_inside_a_run_has_its_own_settings():
     inner = [*RUN, "--limit", "1GiB", "--explain", "inner.html", write("job.py", ALLOCATE)]
     outer = write("outer.py", "import subprocess, sys; subprocess.run(sys.argv[1:], check=True)")

@@ -65,8 +65,10 @@ def say(message: str) -> None:
 
 
 def _is_data_loader_worker() -> bool:
-    data = sys.modules.get("torch.utils.data")
-    return data is not None and data.get_worker_info() is not None
+    """By what the process was started to run, since `get_worker_info` has forgotten by now."""
+    processes = sys.modules.get("multiprocessing")
+    target = getattr(processes.current_process(), "_target", None) if processes else None
+    return str(getattr(target, "__module__", "")).startswith("torch.utils.data.")
 
 
 def _size(nbytes: int) -> str:

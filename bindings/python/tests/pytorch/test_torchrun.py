@@ -4,8 +4,11 @@ import os
 import re
 import subprocess
 import sysconfig
+from importlib.util import find_spec
 
 import pytest
+
+pytestmark = pytest.mark.skipif(find_spec("torch") is None, reason="needs PyTorch")
 
 SCRIPTS = sysconfig.get_path("scripts")
 RUN = ["highwater", "run", "--device", "cpu", "--limit", "64MiB", "--explain", "page.html"]
@@ -36,15 +39,33 @@ except RuntimeError:
 dist.destroy_process_group()
 """
 
+LOAD = """
+import torch
+
+if __name__ == "__main__":
+    kept = torch.ones(8 << 20, dtype=torch.uint8)
+    print(sum(torch.utils.data.DataLoader([1, 2], num_workers=1, multiprocessing_context="spawn")).item())
+"""
+
+
+def finish(command, source, folder):
+    (folder / "train.py").write_text(source)
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PATH": SCRIPTS + os.pathsep + os.environ["PATH"]}
+    done = subprocess.run(
+        [*command, "train.py"], cwd=folder, env=environment, capture_output=True, text=True, timeout=180
+    )
+    assert done.returncode == 0, done.stderr
+    peaks = re.findall(r"^highwater: (.*) peaked at (\d+)", done.stderr, re.MULTILINE)
+    return done.stdout, sorted(peaks), sorted(page.name for page in folder.glob("*.html"))
+
 
 @pytest.mark.parametrize("command", [[*RUN, *TORCHRUN], [*TORCHRUN, "-m", *RUN]], ids=["around", "under"])
 def test_each_rank_has_its_own_limit_line_and_page(command, tmp_path):
-    (tmp_path / "train.py").write_text(TRAIN)
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PATH": SCRIPTS + os.pathsep + os.environ["PATH"]}
-    done = subprocess.run(
-        [*command, "train.py"], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=180
-    )
-    assert (done.returncode, done.stdout) == (0, "limited, with 6\n" * 2), done.stderr
-    peaks = re.findall(r"^highwater: (.*) peaked at (\d+)", done.stderr, re.MULTILINE)
-    assert sorted(peaks) == [("rank 0: cpu", "8"), ("rank 1: cpu", "16")]
-    assert sorted(page.name for page in tmp_path.glob("*.html")) == ["page.rank0.html", "page.rank1.html"]
+    output, peaks, pages = finish(command, TRAIN, tmp_path)
+    assert output == "limited, with 6\n" * 2
+    assert peaks == [("rank 0: cpu", "8"), ("rank 1: cpu", "16")]
+    assert pages == ["page.rank0.html", "page.rank1.html"]
+
+
+def test_a_spawned_data_loader_worker_leaves_no_line_or_page(tmp_path):
+    assert finish(RUN, LOAD, tmp_path) == ("3\n", [("cpu", "8")], ["page.html"])
