@@ -42,10 +42,10 @@ def _build(kind: str) -> Path:
     if ".".join(torch.__version__.split(".")[:2]) not in RELEASES:
         raise UnavailableError(f"it supports PyTorch {RELEASES[0]} to {RELEASES[-1]}, and this is {torch.__version__}")
     # With no path in it, so that environments share the result. PyTorch's libraries are loaded, and found by name.
-    key = hashlib.sha256(f"{torch.version.git_version} {torch.version.cuda} {torch.__config__.show()}".encode())
-    for source in sorted([*_SOURCES.glob("*.cpp"), *_SOURCES.glob("*.h")]):
-        key.update(source.read_bytes())
+    key = hashlib.sha256(f"{torch.version.git_version} {torch.version.cuda}".encode())
     try:
+        for source in [Path(torch.__file__).parent / "lib/libc10.so", *sorted(_SOURCES.glob("*.[ch]*"))]:
+            key.update(source.read_bytes())
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "highwater"
         library = folder / f"torch-{torch.__version__}-{kind}-{key.hexdigest()[:16]}.so"
         if not library.exists():
