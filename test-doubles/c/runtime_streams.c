@@ -6,7 +6,8 @@
 cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
   if (least) *least = 0;
   if (greatest) *greatest = TOP_PRIORITY;
-  return cudaSuccess;
+  // The driver answers this for a context, so asking makes one.
+  return noted(ensure_context());
 }
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority) {

@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "this is all test code")]
 
 mod aliases;
+mod captures;
 mod case;
 mod cuda_readings;
 mod cudarc_bridge;
@@ -19,6 +20,7 @@ mod pools;
 mod processes;
 mod readings;
 mod refusals;
+mod sharing;
 
 use std::process::ExitCode;
 
@@ -41,6 +43,8 @@ fn main() -> ExitCode {
         interop::cases,
         cudarc_bridge::cases,
         fidelity::cases,
+        captures::cases,
+        sharing::cases,
     ];
     let cases: Vec<_> = cases.iter().flat_map(|cases| cases()).collect();
     if case::run_as_child(&cases) {

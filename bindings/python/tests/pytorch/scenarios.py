@@ -738,25 +738,28 @@ def cudagraph_trees():
     from torch._inductor import config
     from torch._inductor.cudagraph_trees import cudagraphify_impl, reset_cudagraph_trees
 
-    def graphed(copies):
+    def graphed(copies, static_inputs=()):
         def model(inputs):
             tensor = inputs.pop()
             return [tensor.clone().clone() for _ in range(copies)]
 
         settings = {"device_index": 0, "is_backward": False, "is_inference": True, "stack_traces": [None] * copies}
-        return cudagraphify_impl(model, [take(2 * MIB)], (), **settings)
+        return cudagraphify_impl(model, [source], static_inputs, **settings)
 
     config.triton.slow_path_cudagraph_asserts = True
-    root, left, right = graphed(3), graphed(1), graphed(2)
+    # The tree would copy an input that is not static with a kernel, which moves nothing here.
+    source = take(2 * MIB)
+    root, left, right = graphed(3, [0]), graphed(1), graphed(2)
     steps = []
-    for value, branch in enumerate([left] * 3 + [right] * 3 + [left, right]):
+    for value, branch in enumerate([left] * 3 + [right] * 3 + [left, right], start=1):
         torch.compiler.cudagraph_mark_step_begin()
-        kept, passed, dropped = root([filled(2 * MIB, value)])
+        kept, passed, dropped = root([source.copy_(filled(2 * MIB, value))])
         del dropped
         outputs = branch([passed])
         steps.append([[contents(tensor) for tensor in (kept, *outputs)], checkpoints_restored(), current()])
         del kept, passed, outputs
     del root, left, right, branch
+    source = None
     reset_cudagraph_trees()
     return [steps, emptied()]
 
