@@ -19,6 +19,7 @@ namespace highwater {
 
 namespace caching = c10::cuda::CUDACachingAllocator;
 using c10::MempoolId_t;
+using c10::CachingAllocator::format_size;
 
 static caching::CUDAAllocator *native;
 
@@ -45,12 +46,12 @@ class Card {
     if (!routes_.empty()) return nullptr;
     auto relaxed = relax();
     start();
-    poll(false);
+    poll(false, context);
     Allocation placed;
     auto status = api->cuda_alloc(index_, handle, bytes, &placed);
     if (status == Status::out_of_memory) 
       // Libraries that retry with a smaller batch look for PyTorch's own first words.
-      throw Shortage{std::string("CUDA out of memory. ") + api->failure()};
+      throw Shortage{c10::str("CUDA out of memory. Tried to allocate ", format_size(rounded(bytes)), ". ", api->failure())};
     check(status);
     decltype(Block::buffer) buffer(placed.buffer);
     blocks_.emplace(placed.address, Block{placed.address, bytes, stream.unwrap(), line, std::move(buffer), context});
@@ -70,7 +71,7 @@ class Card {
       add_native(address, bytes);
       return address;
     } catch (const c10::OutOfMemoryError &error) {
-      auto pool = c10::CachingAllocator::format_size(figures().reserved_bytes);
+      auto pool = format_size(figures().reserved_bytes);
       throw Shortage{c10::str(error.what_without_backtrace(), "\nThose figures are of PyTorch's private pools and ",
                               "external streams. Beside them, highwater's pool holds ", pool, ".")};
     }
@@ -315,11 +316,11 @@ class Card {
       for (auto id : routes_) held_[id].push_back(buffer);
   }
 
-  void poll(bool waits) {
+  void poll(bool waits, const Context &context = nullptr) {
     if (awaited_.empty() || captures_ > 0) [[likely]]
       return;
     auto relaxed = relax();
-    awaited_.poll(waits, [&](Block &block) { complete(block, nullptr); });
+    awaited_.poll(waits, [&](Block &block) { complete(block, context); });
   }
 
   const c10::DeviceIndex index_;

@@ -58,6 +58,8 @@ class CudaAllocator final : public caching::CUDAAllocator {
 
   void init(int device_count) override {
     native->init(device_count);
+    // `torch.accelerator` looks here, where the native allocator has just put itself.
+    c10::SetAllocator(c10::kCUDA, this);
     if (card_count > 0) return;
     for (DeviceIndex index = 0; index < device_count; ++index) cards.at(index) = new Card(index);
     card_count = device_count;
@@ -369,7 +371,6 @@ extern "C" const char *highwater_install(const Api *functions) {
   auto *ours = new CudaAllocator;
   api = functions;
   native = caching::allocator.exchange(ours);
-  // `torch.accelerator` finds it here.
   c10::SetAllocator(c10::kCUDA, ours);
   return nullptr;
 }
