@@ -259,7 +259,8 @@ CUresult cuCtxGetDevice(CUdevice *device) {
 CUresult cuStreamGetCtx(CUstream handle, CUcontext *context) {
   ENTER_ANY_STREAM(handle);
   bool is_implicit = (uintptr_t)handle <= (uintptr_t)CU_STREAM_PER_THREAD;
-  *context = is_implicit ? current_context() : traits_of(stream)->green_context ?: &primary[card_of_stream(stream)->slot];
+  *context =
+      is_implicit ? current_context() : traits_of(stream)->green_context ?: &primary[card_of_stream(stream)->slot];
   return OK;
 }
 

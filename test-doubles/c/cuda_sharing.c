@@ -58,7 +58,8 @@ CUresult cuMemExportToShareableHandle(void *fd, CUmemGenericAllocationHandle pag
 }
 
 // `fd` is the descriptor itself, and not its address.
-CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *fd, CUmemAllocationHandleType type) {
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *fd,
+                                        CUmemAllocationHandleType type) {
   ENTER;
   if (type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) return NOT_SUPPORTED;
   Page *page;

@@ -77,7 +77,8 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes,
   for (unsigned i = 0; i < count; i++) {
     int status = cuPointerGetAttribute(values[i], attributes[i], address);
     if (status != INVALID_VALUE) TRY(status);
-    if (status) memset(values[i], 0, attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_POINTER ? sizeof address : sizeof(int));
+    if (status)
+      memset(values[i], 0, attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_POINTER ? sizeof address : sizeof(int));
   }
   return OK;
 }
@@ -131,7 +132,8 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr dst, CUdeviceptr src, size_t bytes, CUstr
 CUresult cuMemcpyPeerAsync(CUdeviceptr dst, CUcontext dst_context, CUdeviceptr src, CUcontext src_context, size_t bytes,
                            CUstream handle) {
   ENTER_STREAM(handle);
-  return submit(stream, (Work){.dst = dst, .src = src, .bytes = bytes, .dst_card = dst_context->card}, src_context->card);
+  return submit(stream, (Work){.dst =
+      dst, .src = src, .bytes = bytes, .dst_card = dst_context->card}, src_context->card);
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr dst, unsigned char value, size_t bytes, CUstream handle) {

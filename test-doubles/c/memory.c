@@ -157,7 +157,8 @@ int find_extent(uint64_t address, Extent *extent) {
 int export_allocation(uint64_t address, Ticket *ticket) {
   Region *region = overlapping(&backed, address, 1);
   if (!region || region->page || region->opens) return INVALID_VALUE;
-  if (!region->share.label) region->share = create_share(SHARED_ALLOCATION, region->card, region->memory, region->bytes);
+  if (!region->share.label)
+    region->share = create_share(SHARED_ALLOCATION, region->card, region->memory, region->bytes);
   *ticket = ticket_for(region->share);
   return OK;
 }
@@ -423,7 +424,8 @@ void expect_unaliased(uint64_t dst, size_t dst_bytes, uint64_t src, size_t src_b
 char *resolve(uint64_t address, size_t *bytes) {
   Region *region = overlapping(&backed, address, 1);
   if (!region) misuse("queued work touched %#lx, which is freed or unmapped", address);
-  if (region->opens && region->share.label->is_freed) misuse("queued work touched %#lx, which its exporter freed", address);
+  if (region->opens && region->share.label->is_freed)
+    misuse("queued work touched %#lx, which its exporter freed", address);
   size_t offset = address - region->start;
   if (*bytes > region->bytes - offset) *bytes = region->bytes - offset;
   return region->memory + offset;

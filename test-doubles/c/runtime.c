@@ -71,7 +71,8 @@ cudaError_t cudaRuntimeGetVersion(int *version) { return *version = CUDART_VERSI
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version,
                                              unsigned long long flags, enum cudaDriverEntryPointQueryResult *result) {
-  return noted(start() ?: (int)cuGetProcAddress(name, function, version, flags, (CUdriverProcAddressQueryResult *)result));
+  return noted(start() ?:
+               (int)cuGetProcAddress(name, function, version, flags, (CUdriverProcAddressQueryResult *)result));
 }
 
 cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int device) {

@@ -29,7 +29,8 @@ cudaError_t cudaHostUnregister(void *pointer) { return IN_CONTEXT(cuMemHostUnreg
 
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *pointer) {
   *attributes = (struct cudaPointerAttributes){.type = cudaMemoryTypeUnregistered, .device = cudaInvalidDeviceId};
-  if (cuPointerGetAttribute(&attributes->type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, (uintptr_t)pointer)) return cudaSuccess;
+  if (cuPointerGetAttribute(&attributes->type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, (uintptr_t)pointer))
+    return cudaSuccess;
   attributes->devicePointer = (void *)pointer;
   attributes->hostPointer = attributes->type == cudaMemoryTypeHost ? (void *)pointer : NULL;
   return noted(cuPointerGetAttribute(&attributes->device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, (uintptr_t)pointer));

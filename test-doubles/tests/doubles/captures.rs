@@ -22,6 +22,7 @@ pub fn cases() -> Vec<Case> {
 }
 
 fn stream(cuda: &Double) -> usize {
+    unsafe { cuda.call("cuInit", (0,)) };
     cuda.make_current(0);
     unsafe { cuda.get("cuStreamCreate", |stream| (stream, 1)) }
 }

@@ -39,6 +39,7 @@ fn map(cuda: &Double, page: u64) -> u64 {
 }
 
 fn double_shares_the_bytes_of_an_exported_page(cuda: &Double) {
+    unsafe { cuda.call("cuInit", (0,)) };
     cuda.make_current(0);
     let read = |address: u64| unsafe { cuda.get::<u8, _>("cuMemcpyDtoH_v2", |value| (value, address, 1_usize)) };
     let write = |address: u64, value: u8| unsafe { cuda.call("cuMemcpyHtoD_v2", (address, &raw const value, 1_usize)) };
@@ -60,6 +61,7 @@ fn double_shares_the_bytes_of_an_exported_page(cuda: &Double) {
 }
 
 fn double_exports_only_what_was_made_for_it(cuda: &Double) {
+    unsafe { cuda.call("cuInit", (0,)) };
     cuda.make_current(0);
     let (mut fd, mut page, unshared) = (0, 0_u64, properties(1, FILE_DESCRIPTOR));
     unsafe {

@@ -10,6 +10,7 @@ Sizes above 1 MiB round to multiples of 2 MiB, so that PyTorch's allocator leave
 import contextlib
 import ctypes
 import gc
+import importlib
 import json
 import multiprocessing
 import os
@@ -544,6 +545,7 @@ def per_thread_streams():
 
 @scenario
 def external_streams():
+    """With expandable segments PyTorch's allocator waits for a destroyed stream, here and in the next, and aborts."""
     take(1)
     rounds = []
     for _ in range(2):
@@ -947,6 +949,8 @@ def main(names):
         print(json.dumps(run(names[0])))
         return
     import_torch()
+    # Optimizers, the profiler and the history import this on first use, which takes seconds.
+    importlib.import_module("torch._dynamo")
     # Otherwise each child's first collection would copy all of PyTorch's objects.
     gc.freeze()
     results = {name: run_forked(name) for name in names}
