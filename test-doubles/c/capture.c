@@ -62,7 +62,8 @@ int describe_capture(const Stream *stream, CaptureInfo *info) {
   if (implied_by(stream)) return CAPTURE_IMPLICIT;
   Capture *capture = stream->capture;
   *info = (CaptureInfo){NOT_CAPTURING, 0, NULL, stream->tips};
-  if (capture) *info = (CaptureInfo){capture->is_spoiled ? SPOILED : CAPTURING, capture->id, capture->graph, stream->tips};
+  if (capture)
+    *info = (CaptureInfo){capture->is_spoiled ? SPOILED : CAPTURING, capture->id, capture->graph, stream->tips};
   return OK;
 }
 

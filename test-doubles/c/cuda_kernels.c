@@ -41,7 +41,8 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
 }
 
 CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction) {
-  *value = attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024 : attribute == CU_FUNC_ATTRIBUTE_NUM_REGS ? 32 : 0;
+  *value =
+      attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024 : attribute == CU_FUNC_ATTRIBUTE_NUM_REGS ? 32 : 0;
   return OK;
 }
 
@@ -72,10 +73,12 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
   TRY(grid_x && grid_y && grid_z && block_x && block_y && block_z ? inspect(function, &is_compiled) : INVALID_VALUE);
   if (is_compiled) return launch_nothing(stream);
   if (shared_bytes || extra) return INVALID_VALUE;
-  return cuMemsetD8Async(*(CUdeviceptr *)parameters[0], *(unsigned char *)parameters[2], *(size_t *)parameters[1], stream);
+  CUdeviceptr values = *(CUdeviceptr *)parameters[0];
+  return cuMemsetD8Async(values, *(unsigned char *)parameters[2], *(size_t *)parameters[1], stream);
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *launch, CUfunction function, void **parameters, void **extra) {
   return cuLaunchKernel(function, launch->gridDimX, launch->gridDimY, launch->gridDimZ, launch->blockDimX,
-                        launch->blockDimY, launch->blockDimZ, launch->sharedMemBytes, launch->hStream, parameters, extra);
+                        launch->blockDimY, launch->blockDimZ, launch->sharedMemBytes, launch->hStream, parameters,
+                        extra);
 }

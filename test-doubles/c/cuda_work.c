@@ -132,8 +132,8 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr dst, CUdeviceptr src, size_t bytes, CUstr
 CUresult cuMemcpyPeerAsync(CUdeviceptr dst, CUcontext dst_context, CUdeviceptr src, CUcontext src_context, size_t bytes,
                            CUstream handle) {
   ENTER_STREAM(handle);
-  return submit(stream, (Work){.dst =
-      dst, .src = src, .bytes = bytes, .dst_card = dst_context->card}, src_context->card);
+  Work work = {.dst = dst, .src = src, .bytes = bytes, .dst_card = dst_context->card};
+  return submit(stream, work, src_context->card);
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr dst, unsigned char value, size_t bytes, CUstream handle) {
