@@ -5,7 +5,6 @@ import json
 import os
 import sys
 from contextlib import suppress
-from functools import cache
 from typing import NamedTuple
 
 from . import _allocators, _native, numpy, torch
@@ -30,7 +29,9 @@ _tried: set[str] = set()
 
 def install(imported: set[str], encoded_settings: str, rank: str | None, is_owner: bool) -> None:
     """Installs what the `imported` modules need, and has not been installed."""
-    settings = _begin(encoded_settings, rank, is_owner)
+    settings = Settings(**json.loads(encoded_settings))
+    if not _allocators.is_run:
+        _begin(settings, rank, is_owner)
     hides_cuda = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if settings.device == "cuda" and not (settings.is_default_device and hides_cuda):
         needs = {"cuda": "torch"}
@@ -42,16 +43,13 @@ def install(imported: set[str], encoded_settings: str, rank: str | None, is_owne
             _install(allocator, settings)
 
 
-@cache
-def _begin(encoded_settings: str, rank: str | None, is_owner: bool) -> Settings:
-    settings = Settings(**json.loads(encoded_settings))
+def _begin(settings: Settings, rank: str | None, is_owner: bool) -> None:
     _allocators.is_run = True
     if settings.page is not None:
         _native.client_record(None)
     atexit.register(Farewell(settings.page, settings.title, settings.started, rank, is_owner, os.getpid()).bid)
     if is_owner and settings.device == "cuda":
         atexit.register(_mention_idle_pool)
-    return settings
 
 
 def _install(allocator: str, settings: Settings) -> None:
