@@ -26,6 +26,7 @@ mod host;
 mod memory;
 mod pool;
 mod pressure;
+mod program;
 mod records;
 mod scope;
 mod sim;
@@ -62,6 +63,8 @@ mod _native {
     use crate::history::History;
     #[pymodule_export]
     use crate::pool::Pool;
+    #[pymodule_export]
+    use crate::program::program;
     #[pymodule_export]
     use crate::scope::PeakScope;
     #[pymodule_export]
