@@ -26,7 +26,7 @@ def install(kind: str) -> None:
     """Makes the class in `kind`.cpp PyTorch's allocator."""
     library = _build(kind)
     try:
-        entry_point = ctypes.CDLL(library).highwater_install
+        entry_point = ctypes.CDLL(str(library)).highwater_install
     except OSError as error:
         raise UnavailableError(f"its subclass of PyTorch's allocator does not load: {error}") from None
     entry_point.restype = ctypes.c_char_p

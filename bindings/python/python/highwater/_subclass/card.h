@@ -49,8 +49,8 @@ class Card {
     poll(false, context);
     Allocation placed;
     auto status = api->cuda_alloc(index_, handle, bytes, &placed);
-    if (status == Status::out_of_memory) 
-      // Libraries that retry with a smaller batch look for PyTorch's own first words.
+    // Libraries that retry with a smaller batch look for PyTorch's own first words.
+    if (status == Status::out_of_memory)
       throw Shortage{c10::str("CUDA out of memory. Tried to allocate ", format_size(rounded(bytes)), ". ", api->failure())};
     check(status);
     decltype(Block::buffer) buffer(placed.buffer);

@@ -58,8 +58,6 @@ class CudaAllocator final : public caching::CUDAAllocator {
 
   void init(int device_count) override {
     native->init(device_count);
-    // `torch.accelerator` looks here, where the native allocator has just put itself.
-    c10::SetAllocator(c10::kCUDA, this);
     if (card_count > 0) return;
     for (DeviceIndex index = 0; index < device_count; ++index) cards.at(index) = new Card(index);
     card_count = device_count;
@@ -371,7 +369,8 @@ extern "C" const char *highwater_install(const Api *functions) {
   auto *ours = new CudaAllocator;
   api = functions;
   native = caching::allocator.exchange(ours);
-  c10::SetAllocator(c10::kCUDA, ours);
+  // `torch.accelerator` looks here, where the native allocator has put itself with this priority.
+  c10::SetAllocator(c10::kCUDA, ours, 1);
   return nullptr;
 }
 
