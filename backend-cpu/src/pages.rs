@@ -28,6 +28,9 @@ use crate::quota::Quota;
 /// A huge page on x86-64 and most Arm systems.
 const GRANULARITY_BYTES: usize = 2 << 20;
 
+/// Moving one splits a huge page. Smaller ones held no less in training, and moved twice as often.
+const FINEST_GRANULARITY_BYTES: u64 = 256 << 10;
+
 /// From `linux/mman.h`. The libc crate has it for glibc only.
 const MREMAP_DONTUNMAP: c_int = 4;
 
@@ -183,6 +186,10 @@ unsafe fn open(at: *mut c_void, len: usize) -> DriverResult<()> {
 unsafe impl PageApi for Pages {
     fn granularity_bytes(&self) -> DriverResult<u64> {
         Ok(GRANULARITY_BYTES as u64)
+    }
+
+    fn finest_granularity_bytes(&self) -> DriverResult<u64> {
+        Ok(FINEST_GRANULARITY_BYTES)
     }
 
     unsafe fn reserve(&self, bytes: u64) -> DriverResult<RawAllocation> {

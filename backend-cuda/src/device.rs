@@ -22,7 +22,7 @@ pub struct Cuda {
     pub ordinal: c_int,
     pub nvml: nvml::Link,
     pub sharing: Mutex<Sharing>,
-    /// Whether pages work with the RDMA flag, once that is known.
+    /// The flags with which pages work, once that is known.
     pub page_flags: OnceLock<PageFlags>,
     pub mps_limit_bytes: Option<u64>,
     /// Whether the host keeps file cache in the card's memory, as on Grace Hopper, and gives it up on demand.
@@ -127,6 +127,10 @@ unsafe impl Vendor for Cuda {
     #[inline]
     fn card(&self) -> Card {
         self.card
+    }
+
+    fn context_record_event(&self) -> Option<(&Call<(Handle, Handle)>, Handle)> {
+        self.driver.context_record_event.as_ref().zip(self.context().ok())
     }
 
     fn stream_is_capturing(&self) -> Option<&Call<(Handle, *mut c_int)>> {

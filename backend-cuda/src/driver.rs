@@ -23,6 +23,8 @@ pub struct Driver {
     pub device_count: c_int,
     pub calls: Calls,
     pub stream_is_capturing: Option<Call<(Handle, *mut c_int)>>,
+    /// Since CUDA 12.5.
+    pub context_record_event: Option<Call<(Handle, Handle)>>,
     pub device_get: Call<(*mut c_int, c_int)>,
     pub device_attribute: Call<(*mut c_int, sys::CUdevice_attribute, c_int)>,
     /// The same call, for attributes that cudarc's enum may lack.
@@ -97,6 +99,7 @@ fn start() -> Result<Driver, Unavailable> {
         device_count,
         calls,
         stream_is_capturing: source.library.call("cuStreamIsCapturing").ok(),
+        context_record_event: source.library.call("cuCtxRecordEvent").ok(),
         device_get: bind!(source, cuDeviceGet(device, ordinal)),
         device_attribute: bind!(source, cuDeviceGetAttribute(value, attribute, device)),
         numbered_attribute: source.library.call("cuDeviceGetAttribute")?,

@@ -74,6 +74,16 @@ impl<V: Vendor> Gpu<V> {
         // SAFETY: the caller's promise.
         self.relaxed(|| unsafe { call.run(args).and(self.calls().stream_synchronize.run((stream,))) })
     }
+
+    fn new_event(&self, record: impl FnOnce(Handle) -> DriverResult<()>) -> DriverResult<RawEvent> {
+        let calls = self.calls();
+        // SAFETY: the driver writes one handle, which is not used once destroyed.
+        self.vendor.within(|| unsafe {
+            let event = out(|event| calls.event_create.run((event, EVENT_DISABLE_TIMING)))?;
+            record(event).inspect_err(|_| _ = calls.event_destroy.run((event,)))?;
+            Ok(RawEvent(event as u64))
+        })
+    }
 }
 
 // SAFETY: each method is the driver's call of the same meaning, made with the device current. The
@@ -162,16 +172,17 @@ unsafe impl<V: Vendor> DeviceApi for Gpu<V> {
     }
 
     unsafe fn record_event(&self, stream: RawStream) -> DriverResult<RawEvent> {
-        let calls = self.calls();
-        // SAFETY: the stream is alive, and the event is not used once destroyed.
-        self.vendor.within(|| unsafe {
-            let event = out(|event| calls.event_create.run((event, EVENT_DISABLE_TIMING)))?;
-            calls
-                .event_record
-                .run((event, stream.0 as Handle))
-                .inspect_err(|_| _ = calls.event_destroy.run((event,)))?;
-            Ok(RawEvent(event as u64))
-        })
+        // SAFETY: the stream is alive.
+        self.new_event(|event| unsafe { self.calls().event_record.run((event, stream.0 as Handle)) })
+    }
+
+    unsafe fn record_device_event(&self, stream: RawStream) -> DriverResult<RawEvent> {
+        match self.vendor.context_record_event() {
+            // SAFETY: the device keeps its context alive, and the event is of that context.
+            Some((record, context)) => self.new_event(|event| unsafe { record.run((context, event)) }),
+            // SAFETY: the caller's promise.
+            None => self.sync().and_then(|()| unsafe { self.record_event(stream) }),
+        }
     }
 
     unsafe fn is_event_done(&self, event: RawEvent) -> DriverResult<bool> {

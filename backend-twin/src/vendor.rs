@@ -92,6 +92,11 @@ pub unsafe trait Vendor: Send + Sync + 'static {
         None
     }
 
+    /// The driver's call that records an event for a whole context, if it has one, and the device's context.
+    fn context_record_event(&self) -> Option<(&Call<(Handle, Handle)>, Handle)> {
+        None
+    }
+
     /// AMD's name for the architecture.
     fn gcn_arch(&self) -> Option<String> {
         None

@@ -224,6 +224,15 @@ CUresult cuEventRecord(CUevent event, CUstream handle) {
   return record_event((Event *)event, stream);
 }
 
+CUresult cuCtxRecordEvent(CUcontext context, CUevent event) {
+  ENTER;
+  TRY(check_card_capture(context->card));
+  Stream *follower = follow_card(context->card);
+  int status = record_event((Event *)event, follower);
+  destroy_stream(follower);
+  return status;
+}
+
 CUresult cuEventQuery(CUevent event) {
   ENTER;
   return query_event((Event *)event);

@@ -233,6 +233,8 @@ int sync_stream(Stream *stream);
 int query_stream(Stream *stream);
 // Runs everything queued on `card`.
 int sync_card(const Card *card);
+// A new stream that waits for all that is queued on the card.
+Stream *follow_card(Card *card);
 // Aborts if queued work still names any of the range.
 void expect_idle(const char *action, uint64_t address, size_t bytes);
 // Queues a step that does not end until `release_stream`.

@@ -170,6 +170,14 @@ int sync_card(const Card *card) {
   return OK;
 }
 
+Stream *follow_card(Card *card) {
+  Stream *follower = create_stream(card);
+  for (Stream *stream = streams; stream; stream = stream->next)
+    if (stream->card == card && stream != follower && stream->first)
+      enqueue(follower, (Step){.after = {stream, stream->queued}});
+  return follower;
+}
+
 void expect_idle(const char *action, uint64_t address, size_t bytes) {
   for (Stream *stream = busy; stream; stream = stream->next_busy) {
     for (Step *step = stream->first; step; step = step->next) {

@@ -155,6 +155,11 @@ impl Pool {
     /// Waits for the device, and gives a pausable tag's memory back to the driver. Its contents wait on the host.
     #[pyo3(signature = (tag, *, keep_contents=true))]
     fn pause(&self, py: Python<'_>, tag: &str, keep_contents: bool) -> PyResult<()> {
+        if keep_contents && self.clients_ordinal.is_some() && self.handle.device().backend() == "cpu" {
+            let what = "keeping the contents of paused tensors, which would read as zeroes and free no RAM: \
+                        pass keep_contents=False";
+            return Err(exception(py, Error::Unsupported { device: "cpu".into(), what: what.into() }));
+        }
         run(py, || self.handle.pause(tag, if keep_contents { Contents::Keep } else { Contents::Discard }))
     }
 
@@ -171,9 +176,11 @@ impl Pool {
     /// Sets what is called with the missing bytes before a call fails for lack of memory. If it returns a true value,
     /// having freed something, the call is tried again. What it raises, the call raises.
     fn on_pressure(&self, py: Python<'_>, callback: Option<Bound<'_, PyAny>>) -> PyResult<()> {
-        let refusal = || Error::Unsupported {
+        let refusal = || {
+            Error::Unsupported {
             device: self.handle.device().id().to_owned(),
-            what: "a pressure callback in PyTorch's pool: make a highwater.Pool, and share its arrays by DLPack".into(),
+            what: "a pressure callback in PyTorch's or NumPy's pool: make a highwater.Pool, and share its arrays by DLPack".into(),
+        }
         };
         self.pressure.as_ref().ok_or_else(|| exception(py, refusal()))?.get().set(&self.handle, callback)
     }

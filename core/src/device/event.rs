@@ -28,6 +28,13 @@ impl Event {
         Ok(Self { device: device.clone(), raw, owners: stream.owners().cloned(), _stream: kept.cloned() })
     }
 
+    /// An event that follows the work of all the device's streams.
+    pub(crate) fn record_on_all(device: &Device) -> Result<Self> {
+        // SAFETY: the default stream lasts as long as the device.
+        let raw = unsafe { device.api()?.record_device_event(device.default_stream().raw()) };
+        Ok(Self { device: device.clone(), raw: raw.map_err(|error| device.error(error))?, owners: None, _stream: None })
+    }
+
     /// An event of `relay`'s that follows this one.
     pub(super) fn relay(&self, relay: &Arc<Owned>) -> Result<Self> {
         let (device, api) = (&self.device, self.device.api()?);

@@ -28,6 +28,12 @@ pub unsafe trait PageApi: Send + Sync {
         false
     }
 
+    /// A smaller page that works too, at some cost in speed, for a pool with a
+    /// [cap on its margin](crate::PoolBuilder::max_margin). Sizes and offsets are then multiples of this power of two.
+    fn finest_granularity_bytes(&self) -> DriverResult<u64> {
+        self.granularity_bytes()
+    }
+
     /// Whether a pool uses pages without being asked to.
     fn is_preferred(&self) -> bool {
         true

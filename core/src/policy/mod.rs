@@ -264,7 +264,8 @@ impl GrowthPolicy {
     pub fn stitch_threshold(&self, config: &Config, bytes: u64, allocated: u64, reserved: u64) -> StitchThreshold {
         let pages = if config.limit_bytes.is_some() { STITCH_FROM_PAGES_IF_LIMITED } else { STITCH_FROM_PAGES };
         let (allowance, least) = (self.page_allowance_bytes(config, true, allocated), pages * config.granule_bytes);
-        if reserved > allowance + allowance / NEAR_PEAK_DIVISOR + 2 * least {
+        // A user who caps the margin wants it kept, however small the pieces.
+        if config.max_margin.is_some() || reserved > allowance + allowance / NEAR_PEAK_DIVISOR + 2 * least {
             StitchThreshold { piece_bytes: config.granule_bytes, saving_bytes: bytes / STITCH_SAVING_DIVISOR }
         } else {
             let saving_bytes = if bytes < least { u64::MAX } else { bytes / STITCH_SAVING_DIVISOR };

@@ -64,6 +64,8 @@ pub struct Config {
     pub max_margin: Option<f64>,
     /// Whether to take memory that the device promises and does not have.
     pub may_overcommit: bool,
+    /// Whether a stream's fences follow the work of all streams.
+    pub fences_whole_device: bool,
 }
 
 fn power_of_two_below(bytes: u64) -> u64 {

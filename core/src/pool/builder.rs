@@ -24,6 +24,7 @@ pub struct PoolBuilder {
     pinned_limit_bytes: Option<u64>,
     max_margin: Option<f64>,
     may_overcommit: bool,
+    fences_whole_device: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -42,6 +43,7 @@ impl PoolBuilder {
             pinned_limit_bytes: None,
             max_margin: None,
             may_overcommit: true,
+            fences_whole_device: false,
         }
     }
 
@@ -91,18 +93,19 @@ impl PoolBuilder {
         self
     }
 
-    /// Caps how far above its peak a pool on pages grows while it has idle pages to use, as a share of that peak.
+    /// Caps how far above its peak a pool on pages grows while it has idle pages to use, as a fraction of that peak.
     ///
     /// By default that margin widens when keeping it takes many driver calls, so that a workload which repeats stops
-    /// making them. A low cap holds less memory, and goes on mapping pages.
+    /// making them. A low cap holds less memory, and goes on mapping pages. With any cap the pool also moves
+    /// smaller pieces, and uses finer pages where the device has them, as the CPU does.
     ///
     /// ```
     /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
     /// let tightest = highwater_core::Pool::builder(&dev).max_margin(0.0).build()?;
     /// # Ok::<(), highwater_core::Error>(())
     /// ```
-    pub fn max_margin(mut self, share: f64) -> Self {
-        self.max_margin = Some(share);
+    pub fn max_margin(mut self, fraction: f64) -> Self {
+        self.max_margin = Some(fraction);
         self
     }
 
@@ -119,6 +122,23 @@ impl PoolBuilder {
     /// ```
     pub fn overcommit(mut self, is_allowed: bool) -> Self {
         self.may_overcommit = is_allowed;
+        self
+    }
+
+    /// Sets whether freed memory waits for all the work that was queued on the device, and not only for its own streams,
+    /// before it goes to another stream or back to the driver. Its home stream still reuses it at once.
+    ///
+    /// That suits programs written for PyTorch's allocator, which may read a buffer on a stream that they never declare.
+    /// Streams then share memory later. CUDA marks such a point without waiting from driver 555. Elsewhere the
+    /// allocating thread waits for the device.
+    ///
+    /// ```
+    /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
+    /// let wary = highwater_core::Pool::builder(&dev).fence_whole_device(true).build()?;
+    /// # Ok::<(), highwater_core::Error>(())
+    /// ```
+    pub fn fence_whole_device(mut self, is_on: bool) -> Self {
+        self.fences_whole_device = is_on;
         self
     }
 
@@ -165,12 +185,15 @@ impl PoolBuilder {
             )));
         }
         if let Some(share) = self.max_margin.filter(|share| !(0.0..).contains(share)) {
-            return Err(Error::invalid(format!("a margin of {share} is no share of the peak: give 0 or more")));
+            return Err(Error::invalid(format!("a margin of {share} is no fraction of the peak: give 0 or more")));
         }
         let ceiling = limit.into_iter().chain(total).fold(NO_CEILING, u64::min);
 
         let pages = pages.filter(|pages| self.backing.is_some() || pages.is_preferred());
-        let granule = pages.map(|pages| pages.granularity_bytes());
+        let granule = pages.map(|pages| match self.max_margin {
+            Some(_) => pages.finest_granularity_bytes(),
+            None => pages.granularity_bytes(),
+        });
         let alignment = device.properties().alignment_bytes;
         let granule = match (self.backing, granule) {
             (Some(Backing::Pages), None) => return Err(device.unsupported("page mapping: use blocks")),
@@ -192,6 +215,7 @@ impl PoolBuilder {
             can_alias: false,
             max_margin: self.max_margin,
             may_overcommit: self.may_overcommit,
+            fences_whole_device: self.fences_whole_device,
         };
         let on_pages = |granule: u64| {
             let granule = granule.max(alignment);

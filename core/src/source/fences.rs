@@ -52,6 +52,7 @@ pub(super) struct Fences {
     cursor: Option<ArenaId>,
     /// The driver calls that the ledger has yet to hear of.
     calls: u64,
+    span_device: bool,
 }
 
 /// How many streams a poll asks.
@@ -64,15 +65,24 @@ pub enum Reach {
 }
 
 impl Fences {
+    pub(super) fn new(span_device: bool) -> Self {
+        Self { span_device, ..Self::default() }
+    }
+
     fn followed(&mut self, arena: ArenaId) -> &mut Followed {
         self.followed[arena.index()].as_mut().unwrap_or_else(|| unreachable!("each arena has its stream"))
     }
 
     fn record(&mut self, arena: ArenaId, epoch: u64) -> Result<()> {
         self.calls += 1;
-        let followed = self.followed(arena);
-        let record = if followed.is_home { Stream::record_event } else { Stream::record_lasting_event };
-        followed.fences.push_back(Fence { event: Arc::new(record(followed.stream()?)?), epoch });
+        let (span_device, followed) = (self.span_device, self.followed(arena));
+        let stream = followed.stream()?;
+        let event = match (span_device, followed.is_home) {
+            (true, true) => Event::record_on_all(stream.device()),
+            (false, true) => stream.record_event(),
+            (_, false) => stream.record_lasting_event(),
+        };
+        followed.fences.push_back(Fence { event: Arc::new(event?), epoch });
         Ok(())
     }
 

@@ -23,15 +23,16 @@ use crate::sync::LockedBy;
 pub struct Source {
     pub device: Device,
     pub heap: Arc<LockedBy<Heap, Ledger>>,
-    /// Held only across calls that do not wait, and taken before the device's lock.
+    /// Taken before the device's lock. It is held across a wait only to fence a whole device that has no other way.
     fences: Mutex<fences::Fences>,
     releases: Mutex<growables::Releases>,
 }
 
 impl Source {
     pub fn new(device: &Device, heap: Heap) -> Self {
+        let fences = Mutex::new(fences::Fences::new(heap.config().fences_whole_device));
         let heap = Arc::new(LockedBy::new(device.ledger_lock(), heap));
-        Self { device: device.clone(), heap, fences: Mutex::default(), releases: Mutex::default() }
+        Self { device: device.clone(), heap, fences, releases: Mutex::default() }
     }
 
     /// Runs `work` under the device's lock. It must not call the driver, nor drop a stream.

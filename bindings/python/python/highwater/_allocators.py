@@ -41,6 +41,9 @@ def configure(
 def add(client: str) -> None:
     if not installed:
         atexit.register(_native.client_stop)
+        # PyTorch's destructors read much of its code into memory, which would add to the peak.
+        atexit.register(_trim_cpu)
+        # A child would keep its own copy of each idle page that the parent then writes.
         os.register_at_fork(before=_trim_cpu, after_in_child=_renew_lock)
     installed.add(client)
 
@@ -67,7 +70,6 @@ def tagged(tag: str, pausable: bool) -> Iterator[None]:
 
 
 def _trim_cpu() -> None:
-    """A child would keep its own copy of each idle page that the parent then writes."""
     for pool in _native.client_pools():
         if pool.device.id == "cpu":
             with suppress(Error):

@@ -1,6 +1,7 @@
 """NumPy's arrays in highwater's pool on the CPU."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 
 from . import _allocators, _native
@@ -36,10 +37,12 @@ def pool() -> Pool:
     return _native.client_pool(_allocators.CPU)
 
 
-def tagged(tag: str, *, pausable: bool = False) -> AbstractContextManager[None]:
+@contextmanager
+def tagged(tag: str, *, pausable: bool = False) -> Iterator[None]:
     """Counts arrays and tensors that any thread makes in the block under `tag`, which `pool().pause` may then pause."""
     _allocators.check("numpy", call="highwater.numpy.install()")
-    return _allocators.tagged(tag, pausable)
+    with _allocators.tagged(tag, pausable):
+        yield
 
 
 def _add_report(error_class: type[MemoryError]) -> None:

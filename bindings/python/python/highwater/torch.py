@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from . import _allocators, _native, _pluggable, _subclass
@@ -71,13 +72,15 @@ def pool(device: object = None) -> Pool:
     return _native.client_pool(torch.cuda.current_device() if place.index is None else place.index)
 
 
-def tagged(tag: str, *, pausable: bool = False) -> AbstractContextManager[None]:
+@contextmanager
+def tagged(tag: str, *, pausable: bool = False) -> Iterator[None]:
     """Counts tensors made in the block under `tag`: those of all threads, since `backward` has its own.
 
     A `pausable` tag has pages to itself, which `pool().pause(tag)` gives back.
     """
     _allocators.check("cuda", "cpu", call="highwater.torch.install()")
-    return _allocators.tagged(tag, pausable)
+    with _allocators.tagged(tag, pausable):
+        yield
 
 
 def _check_cuda() -> None:

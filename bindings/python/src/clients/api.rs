@@ -6,6 +6,7 @@ use std::ffi::{CString, c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 
+use highwater::backend::{self, Lease};
 use highwater::{Buffer, Error, Result, cuda};
 
 use super::lines::{self, Line};
@@ -46,6 +47,8 @@ pub struct Api {
     cpu_free: extern "C" fn(u64) -> bool,
     cuda_alloc: unsafe extern "C" fn(c_int, *mut c_void, u64, &mut Allocation) -> Status,
     cuda_free: unsafe extern "C" fn(*mut Buffer),
+    lend: unsafe extern "C" fn(*const Buffer, &mut *mut Lease<'static>) -> Status,
+    end_loan: unsafe extern "C" fn(*mut Lease<'static>),
     line: extern "C" fn() -> Option<&'static Line>,
     describe: unsafe extern "C" fn(*const Holding, usize) -> *const c_char,
     figures: extern "C" fn(c_int, &mut Figures) -> Status,
@@ -61,6 +64,8 @@ pub static API: Api = Api {
     cpu_free,
     cuda_alloc,
     cuda_free,
+    lend,
+    end_loan,
     line,
     describe,
     figures,
@@ -116,12 +121,27 @@ unsafe extern "C" fn cuda_alloc(device: c_int, stream: *mut c_void, bytes: u64, 
         Ok(Allocation { buffer: Box::into_raw(Box::new(buffer)), address, reserved_bytes: pool.reserved_bytes() })
     };
     // SAFETY: the caller passes only PyTorch's own streams, which are never destroyed.
-    attempt(|| unsafe { pools::with_handle(device, stream.addr(), place) }.map(|placed| *out = placed))
+    attempt(|| match unsafe { pools::with_handle(device, stream.addr(), place) } {
+        // The stream was made while a green context was current.
+        Err(Error::InvalidArgument(_)) if !stream.is_null() => Ok(()),
+        placed => placed.map(|placed| *out = placed),
+    })
 }
 
 unsafe extern "C" fn cuda_free(buffer: *mut Buffer) {
     // SAFETY: it is from `cuda_alloc`, and is not used again.
     _ = catch_unwind(AssertUnwindSafe(|| drop(unsafe { Box::from_raw(buffer) })));
+}
+
+unsafe extern "C" fn lend(buffer: *const Buffer, out: &mut *mut Lease<'static>) -> Status {
+    // SAFETY: it is from `cuda_alloc`, and is freed only after `end_loan`.
+    let buffer = unsafe { &*buffer };
+    attempt(|| backend::lease(buffer, 0..buffer.len()).map(|lease| *out = Box::into_raw(Box::new(lease))))
+}
+
+unsafe extern "C" fn end_loan(lease: *mut Lease<'static>) {
+    // SAFETY: it is from `lend`, and is not used again.
+    drop(unsafe { Box::from_raw(lease) });
 }
 
 extern "C" fn line() -> Option<&'static Line> {

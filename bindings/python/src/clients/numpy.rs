@@ -19,7 +19,7 @@ const DEFAULT_HANDLER_INDEX: usize = 306;
 const CAPSULE_NAME: &CStr = c"mem_handler";
 
 /// From here on, zeroes take no RAM until they are written, as with the C library's `calloc`.
-const LAZY_ZEROES_BYTES: usize = 32 << 20;
+const LAZY_ZEROES_BYTES: usize = 4 << 20;
 /// A multiple of every size of page that Linux uses.
 const PAGE_BYTES: usize = 64 << 10;
 
@@ -94,10 +94,23 @@ unsafe extern "C" fn realloc(former: *mut c_void, old: *mut u8, bytes: usize) ->
         // SAFETY: what is not ours is the former handler's.
         return unsafe { ((*former.cast::<Handler>()).realloc)((*former.cast::<Handler>()).context, old, bytes) };
     };
-    let new = malloc(former, bytes);
+    // Here `old_bytes` is what the buffer can hold.
+    let old_bytes = old_bytes as usize;
+    if (old_bytes / 2..=old_bytes).contains(&bytes) {
+        return old;
+    }
+    // With room to spare, so that growing in small steps copies each byte only a few times.
+    let roomy = if bytes > old_bytes { bytes.max(old_bytes + old_bytes / 8) } else { bytes };
+    let mut new = malloc(former, roomy);
+    if new.is_null() && roomy > bytes {
+        new = malloc(former, bytes);
+    }
+    if new.is_null() && bytes < old_bytes {
+        return old;
+    }
     if !new.is_null() {
         // SAFETY: these are two live buffers, each of at least that length.
-        unsafe { new.copy_from_nonoverlapping(old, bytes.min(old_bytes as usize)) };
+        unsafe { new.copy_from_nonoverlapping(old, bytes.min(old_bytes)) };
         api::cpu_free(old.addr() as u64);
     }
     new

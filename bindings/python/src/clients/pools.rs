@@ -19,7 +19,7 @@ use crate::pool::Settings;
 pub const CPU: c_int = -1;
 
 /// Moving one of the CPU's pages costs far less than the kernels that then fill it.
-const CPU_MARGIN: f64 = 0.0;
+const CPU_MARGIN: f64 = 0.01;
 
 /// Never dropped, since tensors are freed until the process ends. A warm allocation does not take it.
 pub(super) static POOLS: LazyLock<Mutex<Pools>> = LazyLock::new(Mutex::default);
@@ -62,13 +62,23 @@ struct OfProcess {
 
 struct Member {
     pool: Pool,
-    /// For the pool and `outside` together.
+    /// The user's limit, and the one from PyTorch's memory fraction. Each is for the pool and `outside` together.
     limit_bytes: Option<u64>,
+    fraction_bytes: Option<u64>,
     /// What PyTorch's own allocator holds beside the pool.
     outside: Option<(u64, External)>,
 }
 
 impl Member {
+    fn lower_limit(&self) -> Option<u64> {
+        self.limit_bytes.into_iter().chain(self.fraction_bytes).min()
+    }
+
+    /// The pool's part of that.
+    fn pools_limit(&self) -> Option<u64> {
+        self.lower_limit().map(|bytes| bytes.saturating_sub(self.outside_bytes()))
+    }
+
     fn outside_bytes(&self) -> u64 {
         self.outside.as_ref().map_or(0, |(bytes, _)| *bytes)
     }
@@ -80,7 +90,11 @@ fn open(ordinal: c_int) -> Result<Device> {
 
 fn build(settings: Settings, device: &Device) -> Result<Pool> {
     let builder = settings.builder(device);
-    if device.backend() == "cpu" { builder.max_margin(CPU_MARGIN).overcommit(false) } else { builder }.build()
+    match device.backend() {
+        "cpu" => builder.max_margin(CPU_MARGIN).overcommit(false).build(),
+        // PyTorch's allocator gives a stream's memory to no other, and waits for the device before it gives any back.
+        _ => builder.fence_whole_device(true).build(),
+    }
 }
 
 impl Pools {
@@ -98,7 +112,7 @@ impl Pools {
         let pool = build(if ordinal == CPU { self.cpu_settings } else { self.cuda_settings }, device)?;
         self.pausable_tags.iter().try_for_each(|tag| pausable(&pool, tag))?;
         self.process.histories.extend(self.recording.map(|entries| (device.clone(), History::start(device, entries))));
-        Ok(vacant.insert(Member { limit_bytes: pool.stats().limit_bytes, pool, outside: None }))
+        Ok(vacant.insert(Member { limit_bytes: pool.stats().limit_bytes, fraction_bytes: None, pool, outside: None }))
     }
 
     /// PyTorch's kernels reach across devices, but the peer access that it enables leaves out pages.
@@ -212,7 +226,7 @@ pub fn configure(is_cpu: bool, new: Settings) -> Result<()> {
 
 /// The limit on the pool and PyTorch's own allocator together, and the device's total.
 pub fn limit_and_total(ordinal: c_int) -> Result<(Option<u64>, u64)> {
-    let (limit_bytes, device) = with_member(ordinal, |member| (member.limit_bytes, member.pool.device().clone()))?;
+    let (limit_bytes, device) = with_member(ordinal, |member| (member.lower_limit(), member.pool.device().clone()))?;
     let unknown = || Error::InvalidArgument(format!("{device} does not say how much memory it has"));
     Ok((limit_bytes, device.total_global_memory().ok_or_else(unknown)?))
 }
@@ -221,14 +235,20 @@ pub fn limit_and_total(ordinal: c_int) -> Result<(Option<u64>, u64)> {
 pub fn set_limit(ordinal: c_int, limit_bytes: Option<u64>) -> Result<()> {
     let (pool, outside) = with_member(ordinal, |member| (member.pool.clone(), member.outside_bytes()))?;
     pool.set_limit(limit_bytes.map(|bytes| bytes.saturating_sub(outside)))?;
-    with_member(ordinal, |member| member.limit_bytes = limit_bytes)
+    with_member(ordinal, |member| member.limit_bytes = limit_bytes)?;
+    if ordinal == CPU {
+        // For the pool of a forked child.
+        let settings = &mut lock(&POOLS).cpu_settings;
+        (settings.limit, settings.limit_fraction) = (limit_bytes, None);
+    }
+    approach_limit(ordinal)
 }
 
 /// As in PyTorch, the fraction may be below what is live, and the pool then stops growing.
 pub fn set_fraction(ordinal: c_int, fraction: f64) -> Result<()> {
     let (_, total_bytes) = limit_and_total(ordinal)?;
-    let limit_bytes = (fraction < 1.0).then_some((total_bytes as f64 * fraction) as u64);
-    with_member(ordinal, |member| member.limit_bytes = limit_bytes)?;
+    let bytes = (fraction < 1.0).then_some((total_bytes as f64 * fraction) as u64);
+    with_member(ordinal, |member| member.fraction_bytes = bytes)?;
     approach_limit(ordinal)
 }
 
@@ -240,8 +260,7 @@ pub fn set_outside(ordinal: c_int, bytes: u64) -> Result<()> {
 
 /// Gives the pool its part of the limit, or what it holds if that is more.
 fn approach_limit(ordinal: c_int) -> Result<()> {
-    let part = |member: &Member| member.limit_bytes.map(|bytes| bytes.saturating_sub(member.outside_bytes()));
-    let (pool, limit_bytes) = with_member(ordinal, |member| (member.pool.clone(), part(member)))?;
+    let (pool, limit_bytes) = with_member(ordinal, |member| (member.pool.clone(), member.pools_limit()))?;
     match pool.set_limit(limit_bytes) {
         Err(Error::AboveLimit { .. }) => pool.set_limit(Some(pool.reserved_bytes())),
         outcome => outcome,
@@ -249,7 +268,7 @@ fn approach_limit(ordinal: c_int) -> Result<()> {
 }
 
 pub fn trim(ordinal: c_int) -> Result<()> {
-    let (pool, is_limited) = with_member(ordinal, |member| (member.pool.clone(), member.limit_bytes.is_some()))?;
+    let (pool, is_limited) = with_member(ordinal, |member| (member.pool.clone(), member.lower_limit().is_some()))?;
     pool.trim()?;
     if is_limited { approach_limit(ordinal) } else { Ok(()) }
 }

@@ -63,7 +63,7 @@ def _build(kind: str) -> Path:
 def _compile(kind: str, library: Path) -> None:
     import torch
 
-    root, partial = Path(torch.__file__).parent, library.with_suffix(".partial")
+    root, partial = Path(torch.__file__).parent, library.with_suffix(f".{os.getpid()}.partial")
     headers = [root / "include", *(_cuda_headers(root) if kind == "cuda" else [])]
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     command: list[str | Path] = [*compiler, "-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-pthread"]

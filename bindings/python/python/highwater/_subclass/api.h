@@ -9,6 +9,7 @@ namespace highwater {
 enum class Status : int { ok, out_of_memory, failed };
 
 struct Buffer;
+struct Lease;
 // A line of Python. It is never freed.
 struct Line;
 
@@ -37,10 +38,14 @@ struct Api {
   Status (*cpu_alloc)(uint64_t bytes, void **address);
   // False if the memory is not ours.
   bool (*cpu_free)(void *address);
-  // `bytes` are not zero, and `stream` is never destroyed.
+  // `bytes` are not zero, and `stream` is never destroyed. If the pool cannot serve that stream, the allocation is
+  // left as it was.
   Status (*cuda_alloc)(int device, void *stream, uint64_t bytes, Allocation *);
   // It calls no driver.
   void (*cuda_free)(Buffer *);
+  // Until the loan ends, which it must before the free, the buffer's tag cannot be paused.
+  Status (*lend)(const Buffer *, Lease **);
+  void (*end_loan)(Lease *);
   // The user's line that this thread is in, or null.
   const Line *(*line)();
   // The lines that hold most, as the end of an out-of-memory report.

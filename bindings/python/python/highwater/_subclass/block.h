@@ -18,6 +18,10 @@ struct FreeBuffer {
   void operator()(Buffer *buffer) const { api->cuda_free(buffer); }
 };
 
+struct EndLoan {
+  void operator()(Lease *lease) const { api->end_loan(lease); }
+};
+
 struct Block {
   void *address;
   size_t bytes;
@@ -28,6 +32,8 @@ struct Block {
   Context context;
   // From `record_stream`.
   std::vector<CUDAStream> users;
+  // Both are set once it has been sent to another process.
+  std::unique_ptr<Lease, EndLoan> lease;
   std::unique_ptr<Offer> offer;
 };
 
@@ -49,9 +55,18 @@ class Awaited {
   void poll(bool waits, Finish finish) {
     for (void *address : std::exchange(unmarked_, {})) mark_ends(address);
     for (auto &[_, ends] : ends_) {
-      for (; !ends.empty() && has_passed(ends.front().event, waits); ends.pop_front()) {
-        C10_CUDA_CHECK_WARN(cudaEventDestroy(ends.front().event));
-        auto entry = entries_.find(ends.front().address);
+      while (!ends.empty()) {
+        auto [event, address] = ends.front();
+        cudaError_t status = waits ? cudaEventSynchronize(event) : cudaEventQuery(event);
+        if (status == cudaErrorNotReady) {
+          (void)cudaGetLastError();
+          break;
+        }
+        ends.pop_front();
+        // If this throws, the block is never reused.
+        C10_CUDA_CHECK(status);
+        C10_CUDA_CHECK_WARN(cudaEventDestroy(event));
+        auto entry = entries_.find(address);
         if (--entry->second.users_left > 0) continue;
         finish(entry->second.block);
         entries_.erase(entry);
@@ -86,13 +101,6 @@ class Awaited {
       C10_CUDA_CHECK(cudaEventRecord(event, user.stream()));
       ends_[user].push_back({event, address});
     }
-  }
-
-  static bool has_passed(cudaEvent_t event, bool waits) {
-    cudaError_t status = waits ? cudaEventSynchronize(event) : cudaEventQuery(event);
-    if (status == cudaErrorNotReady) return (void)cudaGetLastError(), false;
-    C10_CUDA_CHECK(status);
-    return true;
   }
 
   std::unordered_map<void *, Entry> entries_;

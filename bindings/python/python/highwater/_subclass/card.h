@@ -22,6 +22,8 @@ using c10::MempoolId_t;
 using c10::CachingAllocator::format_size;
 
 static caching::CUDAAllocator *native;
+// For its cached blocks. Its `raw_delete` would take them for uncached ones while caching is disabled.
+static c10::DeleterFnPtr native_deleter;
 
 // On all devices. While there is one, CUDA forbids many calls on every thread that has not relaxed its mode.
 static std::atomic<int> captures_anywhere;
@@ -47,20 +49,19 @@ class Card {
     auto relaxed = relax();
     start();
     poll(false, context);
-    Allocation placed;
+    Allocation placed{};
     auto status = api->cuda_alloc(index_, handle, bytes, &placed);
     // Libraries that retry with a smaller batch look for PyTorch's own first words.
     if (status == Status::out_of_memory)
       throw Shortage{c10::str("CUDA out of memory. Tried to allocate ", format_size(rounded(bytes)), ". ", api->failure())};
     check(status);
+    if (!placed.buffer) return nullptr;
     decltype(Block::buffer) buffer(placed.buffer);
     blocks_.emplace(placed.address, Block{placed.address, bytes, stream.unwrap(), line, std::move(buffer), context});
     note_pool_bytes(placed.reserved_bytes);
     stats_.allocate(bytes);
     record(TraceEntry::ALLOC, placed.address, bytes, stream.unwrap(), context);
     report(placed.address, rounded(bytes));
-    if (const auto *tracer = c10::impl::GPUTrace::get_trace()) [[unlikely]]
-      (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(placed.address));
     return placed.address;
   }
 
@@ -100,11 +101,18 @@ class Card {
     blocks_.erase(found);
     if (!block.buffer) {
       lock.unlock();
-      native->raw_delete(address);
+      native_deleter(address);
       absorb();
       return true;
     }
     block.offer = nullptr;
+    block.lease = nullptr;
+    if (const auto *tracer = c10::impl::GPUTrace::get_trace()) [[unlikely]] {
+      // It runs Python.
+      lock.unlock();
+      (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(address));
+      lock.lock();
+    }
     stats_.free(block.bytes);
     record(TraceEntry::FREE_REQUESTED, address, block.bytes, block.stream, context ? context : block.context);
     report(address, -int64_t(rounded(block.bytes)));
@@ -112,7 +120,7 @@ class Card {
     if (block.users.empty() && captures_ == 0) [[likely]]
       return true;
     std::shared_ptr<Buffer> buffer = std::move(block.buffer);
-    hold(buffer);
+    hold({buffer, rounded(block.bytes)});
     if (!block.users.empty()) awaited_.add(std::move(block), std::move(buffer), captures_ > 0);
     return true;
   }
@@ -162,7 +170,7 @@ class Card {
   size_t idle_bytes() {
     std::lock_guard lock(mutex_);
     refresh();
-    return stats_.pool_idle_bytes();
+    return stats_.pool_idle_bytes() - std::min(stats_.pool_idle_bytes(), held_bytes());
   }
 
   void set_fraction(double fraction) {
@@ -194,7 +202,7 @@ class Card {
     std::lock_guard lock(mutex_);
     auto held = held_.extract(id);
     if (!held) return;
-    for (auto &buffer : held.mapped()) hold(buffer);
+    for (auto &each : held.mapped()) hold(each);
     if (captures_ > 0) return;
     // A replay may still be running, on any stream.
     c10::cuda::CUDAGuard guard(index_);
@@ -241,7 +249,10 @@ class Card {
     c10::reportOutOfMemoryToProfiler(rounded(bytes), stats_.allocated_bytes(), stats_.reserved_bytes(), {c10::kCUDA, index_});
     std::vector<Holding> holdings;
     for (const auto &[_, block] : blocks_) holdings.push_back({block.line, block.bytes});
-    return api->describe(holdings.data(), holdings.size());
+    std::string holders = api->describe(holdings.data(), holdings.size());
+    if (size_t held = held_bytes())
+      holders += c10::str("\n  graphs  keep ", format_size(held), " that was freed during their capture: free it before that");
+    return holders;
   }
 
   void record(TraceEntry::Action action, const void *address, size_t bytes, c10::Stream stream, const Context &context,
@@ -254,6 +265,11 @@ class Card {
   }
 
  private:
+  struct Held {
+    std::shared_ptr<Buffer> buffer;
+    size_t bytes;
+  };
+
   static std::optional<c10::cuda::CUDAStreamCaptureModeGuard> relax() {
     if (captures_anywhere.load(std::memory_order_relaxed) == 0) [[likely]]
       return std::nullopt;
@@ -311,9 +327,18 @@ class Card {
   }
 
   // What is freed during a capture may be an input of its graph, and so is kept as long as the graph's own memory.
-  void hold(const std::shared_ptr<Buffer> &buffer) {
+  void hold(const Held &held) {
     if (captures_ > 0)
-      for (auto id : routes_) held_[id].push_back(buffer);
+      for (auto id : routes_) held_[id].push_back(held);
+  }
+
+  size_t held_bytes() const {
+    std::map<Buffer *, size_t> distinct;
+    for (const auto &[_, list] : held_)
+      for (const auto &[buffer, bytes] : list) distinct[buffer.get()] = bytes;
+    size_t sum = 0;
+    for (auto [_, bytes] : distinct) sum += bytes;
+    return sum;
   }
 
   void poll(bool waits, const Context &context = nullptr) {
@@ -330,7 +355,7 @@ class Card {
   Awaited awaited_;
   std::vector<MempoolId_t> routes_;
   int captures_ = 0;
-  std::map<MempoolId_t, std::vector<std::shared_ptr<Buffer>>> held_;
+  std::map<MempoolId_t, std::vector<Held>> held_;
   Stats stats_;
   size_t outside_bytes_ = 0;
   std::atomic<double> native_fraction_ = -1;

@@ -47,7 +47,7 @@ bool is_pytorchs(CUDAStream stream, cudaStream_t handle) {
 // The native allocator knows its blocks by their deleter.
 template <class Work>
 void as_native(const DataPtr &data, Work work) {
-  DataPtr view{data.get(), data.get(), native->raw_deleter(), data.device()};
+  DataPtr view{data.get(), data.get(), native_deleter, data.device()};
   auto keep = c10::make_scope_exit([&] { view.release_context(); });
   work(view);
 }
@@ -289,7 +289,13 @@ class CudaAllocator final : public caching::CUDAAllocator {
   caching::ShareableHandle shareIpcHandle(void *address) override {
     caching::ShareableHandle shared;
     auto offer = [&](Block &block) {
-      if (!block.offer) block.offer = std::make_unique<Offer>(block.stream.device_index(), address, block.bytes);
+      if (!block.offer) {
+        Lease *lease;
+        check(api->lend(block.buffer.get(), &lease));
+        decltype(block.lease) loan(lease);
+        block.offer = std::make_unique<Offer>(block.stream.device_index(), address, block.bytes);
+        block.lease = std::move(loan);
+      }
       shared = {block.offer->offset, std::string(reinterpret_cast<char *>(&block.offer->handle), sizeof(Handle))};
     };
     return with_block(address, offer) ? shared : native->shareIpcHandle(address);
@@ -307,7 +313,11 @@ class CudaAllocator final : public caching::CUDAAllocator {
     auto context = owner.history.gather(RecordContext::STATE);
     auto attempt = [&] {
       void *address = is_pytorchs(stream, handle) ? owner.allocate(bytes, stream, handle, context) : nullptr;
-      return address ? address : owner.allocate_natively(bytes, handle);
+      if (!address) return owner.allocate_natively(bytes, handle);
+      // It runs Python, so not under the device's lock.
+      if (const auto *tracer = c10::impl::GPUTrace::get_trace()) [[unlikely]]
+        (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(address));
+      return address;
     };
     try {
       return attempt();
@@ -349,7 +359,7 @@ class CudaAllocator final : public caching::CUDAAllocator {
 
   // Makes a block of the native allocator's come back through us.
   static DataPtr adopt(DataPtr data, size_t bytes) {
-    if (data.get() && data.compare_exchange_deleter(native->raw_deleter(), release))
+    if (data.get() && data.compare_exchange_deleter(native_deleter, release))
       card(data.device().index()).add_native(data.get(), bytes);
     return data;
   }
@@ -369,6 +379,10 @@ extern "C" const char *highwater_install(const Api *functions) {
   auto *ours = new CudaAllocator;
   api = functions;
   native = caching::allocator.exchange(ours);
+  bool was_enabled = native->isEnabled();
+  native->enable(true);
+  native_deleter = native->raw_deleter();
+  native->enable(was_enabled);
   // `torch.accelerator` looks here, where the native allocator has put itself with this priority.
   c10::SetAllocator(c10::kCUDA, ours, 1);
   return nullptr;

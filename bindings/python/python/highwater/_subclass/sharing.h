@@ -82,6 +82,12 @@ inline bool reach(int (*call)(int, const sockaddr *, socklen_t), int socket, Tok
 
 inline int new_socket() { return socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0); }
 
+// The other process may have been stopped.
+inline void limit_patience(int socket, time_t seconds) {
+  timeval patience{.tv_sec = seconds};
+  setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+}
+
 inline bool is_same_user(int socket) {
   ucred peer;
   socklen_t size = sizeof peer;
@@ -136,9 +142,7 @@ class Server {
 
   // The receiver learns of a failure by the end of the connection.
   void serve(int receiver) try {
-    // So that one that was stopped does not keep the others waiting for ever.
-    timeval patience{.tv_sec = 10};
-    setsockopt(receiver, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+    limit_patience(receiver, 10);
     for (PageRequest request; TEMP_FAILURE_RETRY(recv(receiver, &request, sizeof request, 0)) == sizeof request;) {
       std::lock_guard lock(mutex);
       auto [device, start, bytes] = offers.at(request.offer);
@@ -214,6 +218,7 @@ class Borrowed {
     static constexpr auto GONE = "highwater cannot reach the memory of a tensor from another process. The sender must "
                                  "still be running, as the same user and in the same network namespace";
     Descriptor sender(new_socket());
+    limit_patience(sender.number, 60);
     TORCH_CHECK(reach(connect, sender.number, handle.server) && is_same_user(sender.number), GONE);
     for (PageRequest request{handle.offer, 0}; request.offset < bytes_; request.offset += page_bytes_.back()) {
       PageMessage message;
