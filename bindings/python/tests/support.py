@@ -1,17 +1,42 @@
 """What several test modules share."""
 
 import ctypes
+import os
+import signal
 import struct
 import subprocess
 from contextlib import contextmanager
 from ctypes import byref, c_size_t, c_uint64, c_void_p, create_string_buffer
+from importlib.util import find_spec
 from pathlib import Path
+
+import pytest
 
 MIB = 1 << 20
 DTYPES = ["bool", "float16", "float32", "float64"] + [f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)]
 capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+
+
+needs_pytorch = pytest.mark.skipif(find_spec("torch") is None, reason="needs PyTorch, built for CUDA")
+
+
+def on_doubles():
+    """The variables under which PyTorch runs on the test doubles of CUDA's runtime and driver."""
+    if "HIGHWATER_TEST_DOUBLES" not in os.environ:
+        pytest.skip("needs the test doubles")
+    return {"LD_PRELOAD": os.path.join(os.environ["HIGHWATER_TEST_DOUBLES"], "libcudart_double.so")}
+
+
+def run_with_variables(test, arguments, variables):
+    # Ends a deadlock.
+    signal.alarm(180)
+    os.environ.update(variables)
+    try:
+        test(**arguments)
+    except pytest.fail.Exception as failure:
+        raise AssertionError(str(failure)) from failure
 
 
 def unpack(capsule):

@@ -1,4 +1,4 @@
-"""PyTorch's allocator entry points, driven without PyTorch on the CUDA test double."""
+"""The pluggable allocator's entry points, driven without PyTorch on the CUDA test double."""
 
 import atexit
 import csv
@@ -11,7 +11,7 @@ import pytest
 from support import MIB, compile_library
 
 import highwater
-from highwater import _native
+from highwater import _allocators, _native, _pluggable
 
 pytestmark = pytest.mark.alone
 TRACE = Path(__file__).parents[3] / "benchmarks/traces/resnet50-train.csv"
@@ -61,15 +61,15 @@ def test_a_trace_is_served_without_overlap_and_shows_in_the_statistics(torch, cu
             if row["Action"] == "allocate":
                 size = int(row["Size"])
                 start = torch.alloc(size)
-                assert start % 256 == 0
+                assert start % 512 == 0
                 assert all(start + size <= other or other + length <= start for other, length in live.values())
                 live[row["Pointer"]] = start, size
-                requested += size
+                requested += -(-size // 512) * 512
                 peak = max(peak, requested)
             else:
                 start, size = live.pop(row["Pointer"])
                 torch.free(start)
-                requested -= size
+                requested -= -(-size // 512) * 512
     stats = cuda.device.memory_stats()
     assert (stats["requested_bytes"], stats["peak_requested_bytes"]) == (requested, peak)
     assert 1 << 30 < peak <= stats["peak_reserved_bytes"] < 1.1 * peak
@@ -81,8 +81,8 @@ def test_a_trace_is_served_without_overlap_and_shows_in_the_statistics(torch, cu
 
 
 def test_running_out_throws_the_report_and_the_next_allocation_works(torch):
-    _native.torch_configure(100 * MIB, None, None, None)
-    _native.torch_set_tag("weights")
+    _native.client_configure(False, 100 * MIB, None, None, None)
+    _native.client_set_tag("weights")
     torch.alloc(60 * MIB)
     with pytest.raises(Thrown, match=r"(?s)^CUDA out of memory\. cuda:0 .*limit.*weights 60\.0 MiB"):
         torch.alloc(44 * MIB)
@@ -118,18 +118,19 @@ def test_memory_is_not_reused_while_a_recorded_stream_needs_it(torch, cuda, ordi
     assert seen.raw == bytes([7] * 4)
 
 
-def test_each_device_has_a_pool_whose_fraction_is_set_before_use(torch):
+def test_each_device_has_a_pool_whose_fraction_may_be_set_at_any_time(torch):
     torch.call("call_set_fraction", "set_fraction", c_double(0.5), 2)
     torch.alloc(MIB, device=1)
     torch.alloc(3 * MIB, device=2)
-    pools = [_native.torch_pool(device).memory_stats() for device in (1, 2)]
+    pools = [_native.client_pool(device).memory_stats() for device in (1, 2)]
     assert [(pool["allocated_bytes"], pool["limit_bytes"]) for pool in pools] == [(MIB, None), (3 * MIB, 512 * MIB)]
-    with pytest.raises(Thrown, match="limit is fixed"):
-        torch.call("call_set_fraction", "set_fraction", c_double(0.5), 1)
+    torch.call("call_set_fraction", "set_fraction", c_double(0.1), 2)
+    with pytest.raises(Thrown, match="limit"):
+        torch.alloc(200 * MIB, device=2)
 
 
 def test_tagged_blocks_may_end_in_any_order(torch, cuda, monkeypatch):
-    monkeypatch.setattr(highwater.torch, "_is_installed", True)
+    monkeypatch.setattr(_allocators, "installed", {"cuda"})
     # As those of two threads do.
     first, second = highwater.torch.tagged("first"), highwater.torch.tagged("second")
     first.__enter__()
@@ -150,7 +151,7 @@ def test_tagged_blocks_may_end_in_any_order(torch, cuda, monkeypatch):
     ],
 )
 def test_devices_that_cannot_be_peers_are_noticed(cuda, expected):
-    assert highwater.torch._can_all_be_peers() is expected
+    assert _pluggable._can_all_be_peers() is expected
 
 
 def test_graph_capture_is_refused(torch):
@@ -164,17 +165,16 @@ def test_threads_free_each_others_tensors_and_the_last_goes_at_exit(torch, cuda)
         addresses = list(threads.map(lambda n: torch.alloc(1 + n * 999, stream=streams[n % 3]), range(300)))
         list(threads.map(torch.free, addresses[:0:-1]))
     assert len(set(addresses)) == 300
-    assert highwater.device("cuda:0").memory_stats()["requested_bytes"] == 1
+    assert highwater.device("cuda:0").memory_stats()["requested_bytes"] == 512
     torch.record_stream(addresses[0], streams[1])
     atexit.register(torch.free, addresses[0])
 
 
-def test_pytorchs_pool_takes_a_new_limit_but_neither_pauses_nor_calls_back(torch):
+def test_pytorchs_pool_takes_a_new_limit_but_does_not_call_back(torch):
     torch.alloc(60 * MIB)
-    pool = _native.torch_pool(0).tagged("weights")
-    for call in (lambda: pool.pausable("weights"), lambda: pool.on_pressure(print)):
-        with pytest.raises(highwater.Error, match="PyTorch's pool"):
-            call()
+    pool = _native.client_pool(0).tagged("weights")
+    with pytest.raises(highwater.Error, match="PyTorch's or NumPy's pool"):
+        pool.on_pressure(print)
     pool.set_limit(100 * MIB)
     with pytest.raises(Thrown, match="limit"):
         torch.alloc(44 * MIB)

@@ -8,6 +8,7 @@
 
 use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
+use std::mem::transmute;
 use std::ops::ControlFlow;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -32,6 +33,7 @@ struct Layout {
     previous: usize,
     owner: usize,
     /// In a code object.
+    first_line: usize,
     instructions: usize,
 }
 
@@ -40,14 +42,13 @@ const FRAME_INSTRUCTION: usize = 56;
 const CODE_FILE: usize = 112;
 const CODE_NAME: usize = 120;
 const CODE_LINE_TABLE: usize = 136;
-const TEXT_HASH: usize = 24;
 /// From here on, a frame's owner is the interpreter or C, and it has no line.
 const FIRST_HIDDEN_OWNER: u8 = 3;
 
 fn layout_of(minor_version: u8) -> Option<Layout> {
-    let recent = Layout { to_frame: &[72], code: 0, previous: 8, owner: 70, instructions: 200 };
+    let recent = Layout { to_frame: &[72], code: 0, previous: 8, owner: 70, first_line: 68, instructions: 200 };
     match minor_version {
-        11 => Some(Layout { to_frame: &[56, 8], code: 32, previous: 48, owner: 69, instructions: 184 }),
+        11 => Some(Layout { to_frame: &[56, 8], code: 32, previous: 48, owner: 69, first_line: 72, instructions: 184 }),
         12 => Some(Layout { to_frame: &[56, 0], instructions: 192, ..recent }),
         13 => Some(recent),
         14 | 15 => Some(Layout { owner: 74, instructions: 208, ..recent }),
@@ -61,7 +62,15 @@ unsafe extern "C" {
     fn PyCode_Addr2Line(code: *mut PyObject, offset: c_int) -> c_int;
 }
 
-static LAYOUT: OnceLock<Option<Layout>> = OnceLock::new();
+/// The hash functions of `str` and `bytes` only read the object, and keep the result in it.
+#[derive(Clone, Copy)]
+struct Interpreter {
+    layout: Layout,
+    hash_text: ffi::hashfunc,
+    hash_bytes: ffi::hashfunc,
+}
+
+static INTERPRETER: OnceLock<Option<Interpreter>> = OnceLock::new();
 static HAS_STOPPED: AtomicBool = AtomicBool::new(false);
 
 /// How many threads are reading their frames, spread so that they do not share a cache line.
@@ -70,8 +79,8 @@ static READERS: [Readers; 32] = [const { Readers(AtomicUsize::new(0)) }; 32];
 #[repr(align(64))]
 struct Readers(AtomicUsize);
 
-/// An instruction. The rest tells it from one of freed code that lay at the same address.
-type Place = [usize; 4];
+/// All that decides an instruction's line. Addresses would not do, since new code takes the place of freed code.
+type Place = [isize; 5];
 
 thread_local! {
     static SLOT: usize = {
@@ -86,7 +95,16 @@ pub fn start(py: Python<'_>) -> PyResult<()> {
     let is_plain_cpython = sys.getattr("implementation")?.getattr("name")?.eq("cpython")?
         && !sys.hasattr("gettotalrefcount")?
         && cfg!(target_pointer_width = "64");
-    LAYOUT.get_or_init(|| layout_of(version.minor).filter(|_| is_plain_cpython && version.major == 3));
+    // SAFETY: both are types, and that slot holds such a function, or null.
+    let hash_of =
+        |class| unsafe { transmute::<*mut c_void, Option<ffi::hashfunc>>(ffi::PyType_GetSlot(class, ffi::Py_tp_hash)) };
+    INTERPRETER.get_or_init(|| {
+        Some(Interpreter {
+            layout: layout_of(version.minor).filter(|_| is_plain_cpython && version.major == 3)?,
+            hash_text: hash_of(&raw mut ffi::PyUnicode_Type)?,
+            hash_bytes: hash_of(&raw mut ffi::PyBytes_Type)?,
+        })
+    });
     Ok(())
 }
 
@@ -123,19 +141,19 @@ pub fn stack() -> Option<CallStack> {
         frames.push(line.frame.clone());
         ControlFlow::Continue(())
     });
-    LAYOUT.get()?.map(|_| frames.into_iter().collect())
+    INTERPRETER.get()?.map(|_| frames.into_iter().collect())
 }
 
 #[inline]
 fn walk(mut visit: impl FnMut(&'static Line) -> ControlFlow<()>) {
-    let Some(&Some(layout)) = LAYOUT.get() else { return };
+    let Some(Some(python)) = INTERPRETER.get() else { return };
     _ = CACHE.try_with(|cache| {
         let (cache, readers) = (&mut *cache.borrow_mut(), &READERS[SLOT.with(|slot| *slot)].0);
         readers.fetch_add(1, Ordering::SeqCst);
         if !HAS_STOPPED.load(Ordering::SeqCst) {
             // SAFETY: the layout is this Python's, which cannot free the thread's state until `stop` has returned.
-            _ = unsafe { frames(layout) }
-                .filter_map(|frame| unsafe { line(layout, frame, cache) })
+            _ = unsafe { frames(python.layout) }
+                .filter_map(|frame| unsafe { line(python, frame, cache) })
                 .try_for_each(&mut visit);
         }
         readers.fetch_sub(1, Ordering::Release);
@@ -170,12 +188,12 @@ unsafe fn frames(layout: Layout) -> impl Iterator<Item = *mut c_void> {
 /// `frame` is from [`frames`].
 #[inline]
 unsafe fn line(
-    layout: Layout,
+    Interpreter { layout, hash_text, hash_bytes }: &Interpreter,
     frame: *mut c_void,
     cache: &mut FxHashMap<Place, Option<&'static Line>>,
 ) -> Option<&'static Line> {
-    // SAFETY: a frame that Python code owns holds a code object, which holds its texts. Another thread may store a
-    // text's hash, so that is read as an atomic. The calls read only those objects.
+    // SAFETY: a frame that Python code owns holds a code object, which holds its texts. The calls touch only those
+    // objects, and two threads that store a hash at once store the same word.
     unsafe {
         if field::<u8>(frame, layout.owner) >= FIRST_HIDDEN_OWNER {
             return None;
@@ -185,18 +203,24 @@ unsafe fn line(
         if code.is_null() || ffi::Py_TYPE(code.cast()) != &raw mut PyCode_Type {
             return None;
         }
-        let (instruction, file) = (field::<usize>(frame, FRAME_INSTRUCTION), field::<*mut PyObject>(code, CODE_FILE));
-        let hash = AtomicUsize::from_ptr(file.byte_add(TEXT_HASH).cast()).load(Ordering::Relaxed);
-        let place = [instruction, file.addr(), hash, field(code, CODE_LINE_TABLE)];
+        let offset = field::<usize>(frame, FRAME_INSTRUCTION).wrapping_sub(code.addr() + layout.instructions) as c_int;
+        let (file, name, first_line) =
+            (field(code, CODE_FILE), field(code, CODE_NAME), field::<c_int>(code, layout.first_line));
+        let place = [
+            hash_text(file),
+            hash_text(name),
+            hash_bytes(field(code, CODE_LINE_TABLE)),
+            first_line as isize,
+            offset as isize,
+        ];
         if let Some(known) = cache.get(&place) {
             return *known;
         }
         if cache.len() >= MAX_CACHED_PLACES {
             cache.clear();
         }
-        let offset = instruction.wrapping_sub(code.addr() + layout.instructions) as c_int;
         let number = u32::try_from(PyCode_Addr2Line(code.cast(), offset)).unwrap_or(0);
-        *cache.entry(place).or_insert(lines::intern(Frame::new(text(file), number, text(field(code, CODE_NAME)))))
+        *cache.entry(place).or_insert(lines::intern(Frame::new(text(file), number, text(name))))
     }
 }
 

@@ -528,6 +528,61 @@ def streams_do_not_share_busy_memory():
 
 
 @scenario
+def undeclared_reader():
+    """No `record_stream` is needed if the home stream waits for the reader before it next allocates, as in FSDP."""
+    home, reader, third = (torch.cuda.Stream() for _ in range(3))
+    with torch.cuda.stream(reader):
+        copy = filled(60 * MIB, 0)
+    with torch.cuda.stream(third):
+        nines = filled(60 * MIB, 9)
+    with torch.cuda.stream(home):
+        source = filled(60 * MIB, 1)
+    torch.cuda.synchronize()
+    with held(reader):
+        with torch.cuda.stream(reader):
+            copy.copy_(source)
+        del source
+        with torch.cuda.stream(third):
+            take(60 * MIB).copy_(nines)
+            third.synchronize()
+        home.wait_stream(reader)
+    torch.cuda.synchronize()
+    first = contents(copy)
+
+    with torch.cuda.stream(home):
+        source = filled(60 * MIB, 2)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(reader):
+        copy.copy_(source)
+    del source
+    torch.cuda.empty_cache()
+    return [first, contents(copy)]
+
+
+@scenario
+def caching_disabled_at_a_free():
+    take(1)
+    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
+        tensors = [filled(1000, value) for value in range(3)]
+    tensors.append(take(1000))
+    with torch.cuda.memory.caching_allocator_disabled():
+        tensors = [tensors[1], filled(1000, 5)]
+    return [[contents(tensor) for tensor in tensors], current(), pool.use_count()]
+
+
+@scenario
+def traced_for_the_sanitizer():
+    from torch.cuda import _gpu_trace
+
+    victims, seen = [take(10)], []
+    torch._C._activate_gpu_trace()
+    _gpu_trace.register_callback_for_memory_allocation(lambda _: seen.append("allocation") or victims.clear())
+    _gpu_trace.register_callback_for_memory_deallocation(lambda _: seen.append("free"))
+    take(10)
+    return seen
+
+
+@scenario
 def per_thread_streams():
     take(1)
     own = torch.cuda.ExternalStream(PER_THREAD_STREAM)

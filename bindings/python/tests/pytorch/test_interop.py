@@ -1,24 +1,15 @@
 """PyTorch's devices, dtypes and tensors, as arguments and as clients. Its CUDA runs on the test doubles."""
 
-import os
 import subprocess
 import sys
 
 import pytest
-from support import DTYPES, compile_library
+from support import DTYPES
 
 import highwater
 
 torch = pytest.importorskip("torch")
 NARROW = ["bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"]
-
-
-@pytest.fixture(scope="session")
-def runtime_double(tmp_path_factory):
-    if "HIGHWATER_TEST_DOUBLES" not in os.environ or torch.version.cuda is None:
-        pytest.skip("needs the test doubles, and PyTorch built for CUDA")
-    driver = os.path.join(os.environ["HIGHWATER_TEST_DOUBLES"], "libcuda.so.1")
-    return compile_library("runtime_double.cpp", tmp_path_factory.mktemp("runtime"), driver)
 
 
 def test_pytorch_is_never_imported():
@@ -95,8 +86,7 @@ def test_asarray_takes_an_array_for_its_values_and_not_its_bytes():
     assert torch.asarray(highwater.array([[1, 2]], dtype="int32"), dtype=torch.float32).tolist() == [[1, 2]]
 
 
-@pytest.mark.alone
-@pytest.mark.usefixtures("runtime_double")
+@pytest.mark.forked
 def test_cuda_tensors_are_shared_both_ways():
     highwater.torch.install()
     torch.cuda.set_device(1)
@@ -107,6 +97,6 @@ def test_cuda_tensors_are_shared_both_ways():
     ours = highwater.from_dlpack(theirs)
     assert (ours.device, ours.__cuda_array_interface__["data"][0]) == (device, theirs.data_ptr())
     del theirs
-    assert (ours.numpy().tolist(), device.memory_stats()["requested_bytes"]) == ([2, 3, 4, 5], 48)
+    assert (ours.numpy().tolist(), device.memory_stats()["requested_bytes"]) == ([2, 3, 4, 5], 512)
     del ours
     assert device.memory_stats()["requested_bytes"] == 0

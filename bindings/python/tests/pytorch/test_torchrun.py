@@ -4,11 +4,11 @@ import os
 import re
 import subprocess
 import sysconfig
-from importlib.util import find_spec
 
 import pytest
+from support import needs_pytorch
 
-pytestmark = pytest.mark.skipif(find_spec("torch") is None, reason="needs PyTorch")
+pytestmark = needs_pytorch
 
 SCRIPTS = sysconfig.get_path("scripts")
 RUN = ["highwater", "run", "--device", "cpu", "--limit", "64MiB", "--explain", "page.html"]
