@@ -176,13 +176,10 @@ unsafe impl<V: Vendor> DeviceApi for Gpu<V> {
         self.new_event(|event| unsafe { self.calls().event_record.run((event, stream.0 as Handle)) })
     }
 
-    unsafe fn record_device_event(&self, stream: RawStream) -> DriverResult<RawEvent> {
-        match self.vendor.context_record_event() {
-            // SAFETY: the device keeps its context alive, and the event is of that context.
-            Some((record, context)) => self.new_event(|event| unsafe { record.run((context, event)) }),
-            // SAFETY: the caller's promise.
-            None => self.sync().and_then(|()| unsafe { self.record_event(stream) }),
-        }
+    fn record_device_event(&self) -> Option<DriverResult<RawEvent>> {
+        let (record, context) = self.vendor.context_record_event()?;
+        // SAFETY: the device keeps its context alive, and the event is of that context.
+        Some(self.new_event(|event| unsafe { record.run((context, event)) }))
     }
 
     unsafe fn is_event_done(&self, event: RawEvent) -> DriverResult<bool> {

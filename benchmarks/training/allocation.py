@@ -36,15 +36,19 @@ def events(trace: Path) -> torch.Tensor:
     return torch.tensor(rows + [(slot, -1) for slot in slots.values()]).t().contiguous()
 
 
-def measure(library: Path, device: str, is_ours: bool, trace: Path | None) -> float:
+def measure(library: Path, device: str, is_ours: bool, work: Path | int) -> float:
     if is_ours:
         highwater.torch.install(device=device)
     place = torch.empty(1, device=device).device
-    if trace is None:
-        return min(timeit.repeat(lambda: torch.empty(1024, device=place), number=100_000)) * 1e4
-    replay, (slots, sizes) = ctypes.CDLL(str(library)).replay, events(trace)
+    if isinstance(work, int):
+        return min(timeit.repeat(lambda: torch.empty(work, dtype=torch.uint8, device=place), number=50_000)) * 2e4
+    replay, (slots, sizes) = ctypes.CDLL(str(library)).replay, events(work)
     replay.restype = ctypes.c_double
-    arguments = [DEVICE_TYPES[device], *(ctypes.c_void_p(row.data_ptr()) for row in (slots, sizes)), ctypes.c_size_t(len(slots))]
+    arguments = [
+        DEVICE_TYPES[device],
+        *(ctypes.c_void_p(row.data_ptr()) for row in (slots, sizes)),
+        ctypes.c_size_t(len(slots)),
+    ]
     replay(*arguments, WARM_UP_PASSES)
     return float(replay(*arguments, PASSES))
 
@@ -62,10 +66,11 @@ def main(device: str) -> None:
         subprocess.run([*command, f"-L{root}/lib", "-lc10", "-o", library], check=True)
         print("| ns | PyTorch | highwater |\n|---|---|---|")
         traces = sorted((HERE.parent / "traces").glob("*.csv")) if device == "cuda" else []
-        for trace in [*traces, None]:
-            rounds = [[in_child(library, device, is_ours, trace) for is_ours in (False, True)] for _ in range(ROUNDS)]
+        for work in [*traces, 4 << 10, 64 << 20]:
+            rounds = [[in_child(library, device, is_ours, work) for is_ours in (False, True)] for _ in range(ROUNDS)]
             own, ours = map(median, zip(*rounds, strict=True))
-            print(f"| {trace.stem if trace else '`torch.empty` and its free'} | {own:.0f} | {ours:.0f} |", flush=True)
+            name = work.stem if isinstance(work, Path) else f"`torch.empty` of {work >> 10:,} KiB, and its free"
+            print(f"| {name} | {own:.0f} | {ours:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

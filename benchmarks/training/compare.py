@@ -1,6 +1,6 @@
 """Step time and peak resident memory of the jobs in `jobs.py`, on highwater's pool and on three mallocs.
 
-    python compare.py --jemalloc libjemalloc.so.2 --mimalloc libmimalloc.so.3
+python compare.py --jemalloc libjemalloc.so.2 --mimalloc libmimalloc.so.3
 """
 
 import argparse
@@ -33,7 +33,9 @@ def run(launcher: list[str], preload: str, job: str) -> tuple[list[str], float, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("jemalloc", "mimalloc"):
-        parser.add_argument(f"--{name}", type=lambda path: Path(path).resolve(strict=True), required=True, metavar="LIBRARY")
+        parser.add_argument(
+            f"--{name}", type=lambda path: Path(path).resolve(strict=True), required=True, metavar="LIBRARY"
+        )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--job", choices=STEPS, action="append")
     arguments = parser.parse_args()

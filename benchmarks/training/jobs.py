@@ -27,7 +27,9 @@ def language_model() -> tuple[torch.nn.Module, list[int]]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     words = " ".join(TEXT.read_text().split())
-    return AutoModelForCausalLM.from_pretrained(MODEL), AutoTokenizer.from_pretrained(MODEL)(words, verbose=False).input_ids
+    return AutoModelForCausalLM.from_pretrained(MODEL), AutoTokenizer.from_pretrained(MODEL)(
+        words, verbose=False
+    ).input_ids
 
 
 def fine_tune(steps: int) -> list[str]:
@@ -49,7 +51,13 @@ def fine_tune(steps: int) -> list[str]:
     rows = [tokens[start : start + 64 + start % 65] for start in range(0, len(tokens) - 128, 24)]
     with tempfile.TemporaryDirectory() as folder:
         settings = TrainingArguments(
-            folder, max_steps=steps, per_device_train_batch_size=2, logging_steps=1, save_strategy="no", use_cpu=True, disable_tqdm=True
+            folder,
+            max_steps=steps,
+            per_device_train_batch_size=2,
+            logging_steps=1,
+            save_strategy="no",
+            use_cpu=True,
+            disable_tqdm=True,
         )
         trainer = Trainer(model, settings, data_collator=collate, train_dataset=rows, callbacks=[Clock()])
         trainer.remove_callback(PrinterCallback)
@@ -64,8 +72,13 @@ def generate(steps: int) -> list[str]:
     for step in range(steps):
         prompts = torch.tensor(tokens[step * 50 :][: 4 * (96 + step % 4 * 32)]).view(4, -1)
         output = model.generate(
-            prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=16, do_sample=True, pad_token_id=0,
-            return_dict_in_generate=True, output_logits=True
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            max_new_tokens=16,
+            do_sample=True,
+            pad_token_id=0,
+            return_dict_in_generate=True,
+            output_logits=True,
         )
         results.append(f"{output.sequences[:, -16:].tolist()} {output.logits[-1].sum().item().hex()}")
         tick()

@@ -25,6 +25,38 @@ impl Marked {
 }
 
 #[test]
+fn a_capped_margin_holds_less_than_the_default() {
+    let _alone = ALONE.lock();
+    // Every other buffer is dropped, and later ones are too large for the gaps.
+    let held = |pool: Pool| {
+        let mut kept = Vec::new();
+        for len in (1..=6).map(|round| round * (700 << 10)) {
+            let made: Vec<_> = (0..16).map(|_| pool.alloc(len).unwrap()).collect();
+            kept.extend(made.into_iter().step_by(2));
+        }
+        let peak = kept.iter().map(Buffer::len).sum::<u64>() + 8 * kept.last().unwrap().len();
+        pool.reserved_bytes() as f64 / peak as f64
+    };
+    let builder = || Pool::builder(&cpu()).backing(Backing::Pages);
+    let (capped, default) = (held(builder().max_margin(0.0).build().unwrap()), held(builder().build().unwrap()));
+    assert!(capped < 1.1 && default > 1.25, "{capped} and {default}");
+    assert!(matches!(builder().max_margin(f64::NAN).build(), Err(Error::InvalidArgument(_))));
+}
+
+#[test]
+fn a_pool_that_must_not_overcommit_refuses_more_than_is_available() {
+    let (_alone, cpu) = (ALONE.lock(), cpu());
+    let reading = cpu.memory().unwrap();
+    let too_much = reading.available_bytes.unwrap().midpoint(reading.total_bytes);
+    for backing in [Backing::Pages, Backing::Blocks] {
+        let pool = Pool::builder(&cpu).backing(backing).overcommit(false).build().unwrap();
+        assert!(matches!(pool.alloc(too_much), Err(Error::OutOfMemory(_))));
+        assert!(pool.reserved_bytes() == 0 && pool.alloc(1 << 20).is_ok());
+    }
+    assert!(Pool::builder(&cpu).build().unwrap().alloc(too_much).is_ok());
+}
+
+#[test]
 fn every_pattern_survives_while_pages_move_under_a_tight_limit() {
     let _alone = ALONE.lock();
     let config = Config { cases: 12, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };

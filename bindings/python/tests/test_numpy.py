@@ -96,7 +96,9 @@ def test_a_forked_child_resizes_and_frees_inherited_arrays_under_the_same_limit(
         try:
             inherited.resize(2 * MIB, refcheck=False)
             stats = highwater.numpy.pool().memory_stats()
-            os._exit((inherited[MIB - 1], stats["allocated_bytes"], stats["limit_bytes"]) != (MIB - 1, 16 * MIB, 64 * MIB))
+            os._exit(
+                (inherited[MIB - 1], stats["allocated_bytes"], stats["limit_bytes"]) != (MIB - 1, 16 * MIB, 64 * MIB)
+            )
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0

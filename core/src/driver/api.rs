@@ -83,12 +83,10 @@ pub unsafe trait DeviceApi: Any + Send + Sync {
     /// further call.
     unsafe fn record_event(&self, stream: RawStream) -> DriverResult<RawEvent>;
 
-    /// Like [`record_event`](Self::record_event), for the work queued on all of the device's streams. The default
-    /// waits for that work.
-    unsafe fn record_device_event(&self, stream: RawStream) -> DriverResult<RawEvent> {
-        self.sync()?;
-        // SAFETY: the caller's promise.
-        unsafe { self.record_event(stream) }
+    /// Like [`record_event`](Self::record_event), for the work queued on all of the device's streams. `None` if the
+    /// driver has no such event.
+    fn record_device_event(&self) -> Option<DriverResult<RawEvent>> {
+        None
     }
 
     /// Whether the work before `event` has finished. Does not wait.

@@ -197,7 +197,8 @@ impl GrowthPolicy {
         let roomy = (config.ceiling_bytes / ROOMY_DIVISOR).min(ROOMY_BYTES);
         let peak = self.peak_bytes.max(allocated);
         let spread = (peak * SPREAD_FACTOR).min(config.ceiling_bytes / SPREAD_DIVISOR);
-        reserved >= percent(peak, CROWDED_PERCENT).max(roomy).max(spread)
+        // To wait for the whole device is to wait for any collective, which may be waiting for the asker.
+        !config.fences_whole_device && reserved >= percent(peak, CROWDED_PERCENT).max(roomy).max(spread)
     }
 }
 

@@ -129,8 +129,9 @@ impl PoolBuilder {
     /// before it goes to another stream or back to the driver. Its home stream still reuses it at once.
     ///
     /// That suits programs written for PyTorch's allocator, which may read a buffer on a stream that they never declare.
-    /// Streams then share memory later. CUDA marks such a point without waiting from driver 555. Elsewhere the
-    /// allocating thread waits for the device.
+    /// Streams then share memory later, and wait for one another only when the pool is short. That takes an event for the
+    /// whole device, which CUDA has from driver 555. Without one, they share only when the pool is short, after a wait on
+    /// the host.
     ///
     /// ```
     /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();

@@ -73,12 +73,13 @@ impl Fences {
         self.followed[arena.index()].as_mut().unwrap_or_else(|| unreachable!("each arena has its stream"))
     }
 
-    fn record(&mut self, arena: ArenaId, epoch: u64) -> Result<()> {
+    /// A fence that `is_needed` may take a wait, where it must span a device that has no event for that.
+    fn record(&mut self, arena: ArenaId, epoch: u64, is_needed: bool) -> Result<()> {
         self.calls += 1;
         let (span_device, followed) = (self.span_device, self.followed(arena));
         let stream = followed.stream()?;
         let event = match (span_device, followed.is_home) {
-            (true, true) => Event::record_on_all(stream.device()),
+            (true, true) => Event::record_on_all(stream.device(), is_needed),
             (false, true) => stream.record_event(),
             (_, false) => stream.record_lasting_event(),
         };
@@ -169,7 +170,7 @@ impl Source {
             return;
         }
         let epoch = self.start_fence_if_due(fences, arena);
-        if epoch.is_some_and(|epoch| fences.record(arena, epoch).is_ok()) && outstanding == 0 {
+        if epoch.is_some_and(|epoch| fences.record(arena, epoch, false).is_ok()) && outstanding == 0 {
             fences.pass(arena).map(finish);
         }
     }
@@ -225,7 +226,7 @@ impl Source {
             // The earliest that will do, so as to wait for no more than is needed.
             let index = fences.followed(victim).fences.partition_point(|fence| fence.epoch <= epoch);
             if index == fences.followed(victim).fences.len() {
-                fences.record(victim, self.with(|heap, _| heap.start_fence(victim)))?;
+                fences.record(victim, self.with(|heap, _| heap.start_fence(victim)), true)?;
             }
             fences.calls += 1;
             let stream = fences.followed(asker).stream()?.clone();
@@ -250,7 +251,7 @@ impl Source {
             });
             for arena in arenas {
                 // If this fails, a later fence covers the buffer.
-                let is_covered = fences.record(arena, self.with(|heap, _| heap.start_fence(arena))).is_ok();
+                let is_covered = fences.record(arena, self.with(|heap, _| heap.start_fence(arena)), false).is_ok();
                 let Followed { stream, is_home, .. } = fences.followed(arena);
                 stream.take_if(|stream| is_covered && !*is_home && stream.is_adopted());
                 self.advance(fences, arena, false);
@@ -265,7 +266,7 @@ impl Source {
         let last_use = |fences: &mut Fences, arena| {
             let due = self.start_fence_if_due(fences, arena);
             fences.calls += 1;
-            let is_fenced = due.is_none_or(|epoch| fences.record(arena, epoch).is_ok());
+            let is_fenced = due.is_none_or(|epoch| fences.record(arena, epoch, true).is_ok());
             let followed = fences.followed(arena);
             let event = followed.fences.back().filter(|_| is_fenced).map(|fence| Arc::clone(&fence.event));
             (arena, due.unwrap_or(followed.last_epoch()), event, followed.stream.clone())

@@ -3,7 +3,7 @@
 use std::ptr::null_mut;
 
 use highwater_backend_cuda::interop as cuda;
-use highwater_core::{Backing, Buffer, Contents, Device, Pool};
+use highwater_core::{Backing, Buffer, Contents, Device, Pool, backend};
 
 use crate::MIB;
 use crate::case::{Case, case};
@@ -25,6 +25,8 @@ pub fn cases() -> Vec<Case> {
         on_hip_pages(case!(&ROCM, pages_move_under_a_limit_with_work_queued).cards("256")),
         on_hip_pages(case!(&ROCM, small_and_large_buffers_share_pages_of_one_size).cards("81920")),
         on_hip_pages(case!(&ROCM, pages_copy_between_devices).cards("256,256")),
+        case!(&CUDA, fencing_the_whole_device_covers_a_stream_that_was_never_declared).cards("256"),
+        on_hip_pages(case!(&ROCM, fencing_the_whole_device_covers_a_stream_that_was_never_declared).cards("256")),
         case!(&CUDA, pages_copy_between_devices).cards("256,256"),
         case!(&CUDA, pause_gives_the_driver_its_memory_back).cards("512"),
         on_hip_pages(case!(&ROCM, pause_gives_the_driver_its_memory_back).cards("512")),
@@ -159,6 +161,20 @@ fn stitched_buffer_follows_the_work_queued_on_its_pages(double: &Double) {
     assert!(live.iter().all(|(buffer, byte)| holds(buffer, *byte)));
     drop((live, pool));
     assert_eq!((double.counter("double_reserved_bytes"), dev.take_drop_error().is_none()), (0, true));
+}
+
+/// The double aborts if pages are unmapped under queued work. ROCm has no event for a whole device, and waits.
+fn fencing_the_whole_device_covers_a_stream_that_was_never_declared(double: &Double) {
+    let [dev] = double.devices();
+    let pool = Pool::builder(&dev).backing(Backing::Pages).fence_whole_device(true).build().unwrap();
+    let (buffer, undeclared) = (pool.alloc(8 * MIB).unwrap(), dev.create_stream().unwrap());
+    let (fill, stream) = (double.pick("cuMemsetD8Async", "hipMemsetD8Async"), backend::raw_stream(&undeclared).0);
+    double.make_current(0);
+    // SAFETY: the stream and the bytes are alive.
+    unsafe { double.call(fill, (buffer.address().unwrap(), 7_u8, 8_usize, stream)) };
+    drop(buffer);
+    pool.trim().unwrap();
+    assert_eq!(pool.reserved_bytes(), 0);
 }
 
 fn default_pool_uses_blocks_where_addresses_cannot_be_reserved(double: &Double) {

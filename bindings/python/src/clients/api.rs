@@ -117,14 +117,16 @@ pub extern "C" fn cpu_free(address: u64) -> bool {
 
 unsafe extern "C" fn cuda_alloc(device: c_int, stream: *mut c_void, bytes: u64, out: &mut Allocation) -> Status {
     let place = |pool: &highwater::Pool| {
-        let (buffer, address) = live::place(pool, device, bytes)?;
-        Ok(Allocation { buffer: Box::into_raw(Box::new(buffer)), address, reserved_bytes: pool.reserved_bytes() })
+        live::place(pool, device, bytes, |buffer, address| {
+            *out =
+                Allocation { buffer: Box::into_raw(Box::new(buffer)), address, reserved_bytes: pool.reserved_bytes() }
+        })
     };
     // SAFETY: the caller passes only PyTorch's own streams, which are never destroyed.
     attempt(|| match unsafe { pools::with_handle(device, stream.addr(), place) } {
         // The stream was made while a green context was current.
         Err(Error::InvalidArgument(_)) if !stream.is_null() => Ok(()),
-        placed => placed.map(|placed| *out = placed),
+        outcome => outcome,
     })
 }
 

@@ -42,7 +42,6 @@ pub fn intern(frame: Frame) -> Option<&'static Line> {
 }
 
 /// Runs `work` under this thread's Python stack, if a history or the device's call sites will show it.
-#[inline]
 pub fn under_stack<T>(work: impl FnOnce() -> T) -> T {
     match call_sites::is_wanted().then(frames::stack).flatten() {
         Some(stack) => stack.enter(work),

@@ -1,16 +1,17 @@
 //! The buffers that clients know only by their addresses.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::ffi::c_int;
 use std::sync::{Mutex, MutexGuard};
 
-use highwater::{Buffer, Error, Result, Stream};
+use highwater::{Buffer, Error, Pool, Result, Stream};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::lines::{self, Line};
 use super::{frames, pools};
-use crate::lock;
+use crate::{call_sites, lock};
 
 /// What PyTorch's own CUDA allocator gives, and so what kernels have come to expect.
 const CUDA_ALIGNMENT_BYTES: u64 = 512;
@@ -43,22 +44,33 @@ pub fn lock_each() -> impl Iterator<Item = MutexGuard<'static, Table>> {
     SHARDS.iter().map(|shard| lock(&shard.0))
 }
 
-/// A buffer of `bytes`, which are not zero, and its address.
-#[inline]
-pub fn place(pool: &highwater::Pool, ordinal: c_int, bytes: u64) -> Result<(Buffer, u64)> {
-    let alignment = if ordinal == pools::CPU { 1 } else { CUDA_ALIGNMENT_BYTES };
-    let bytes = bytes.checked_next_multiple_of(alignment).unwrap_or(bytes);
-    let with_address = |buffer: Buffer| match buffer.address() {
-        Some(address) => Ok((buffer, address)),
-        None => Err(Error::InvalidArgument("a tag was paused while a tensor was made under it".into())),
-    };
-    lines::under_stack(|| match with_address(pool.alloc(bytes)?)? {
-        // Only the user's own arrays in the pool can leave such a gap.
-        (buffer, address) if address % alignment != 0 => {
-            drop(buffer);
-            with_address(pool.alloc_aligned(bytes, alignment)?)
+/// Gives `keep` a buffer of `bytes`, which are not zero, and its address. Returning them would copy them several times.
+#[inline(always)]
+pub fn place(pool: &Pool, ordinal: c_int, bytes: u64, keep: impl FnOnce(Buffer, u64)) -> Result<()> {
+    let mask = if ordinal == pools::CPU { 0 } else { CUDA_ALIGNMENT_BYTES - 1 };
+    let bytes = bytes.saturating_add(mask) & !mask;
+    if !call_sites::is_wanted() {
+        let buffer = pool.alloc(bytes)?;
+        // Only the user's own arrays in the pool can leave a gap that is not aligned.
+        if let Some(address) = buffer.address().filter(|address| address & mask == 0) {
+            keep(buffer, address);
+            return Ok(());
         }
-        placed => Ok(placed),
+    }
+    place_slowly(pool, bytes, mask + 1).map(|(buffer, address)| keep(buffer, address))
+}
+
+#[cold]
+fn place_slowly(pool: &Pool, bytes: u64, alignment: u64) -> Result<(Buffer, u64)> {
+    lines::under_stack(|| {
+        let mut buffer = pool.alloc(bytes)?;
+        if buffer.address().is_some_and(|address| address % alignment != 0) {
+            drop(buffer);
+            buffer = pool.alloc_aligned(bytes, alignment)?;
+        }
+        let paused = || Error::InvalidArgument("a tag was paused while a tensor was made under it".into());
+        let address = buffer.address().ok_or_else(paused)?;
+        Ok((buffer, address))
     })
 }
 
@@ -72,11 +84,13 @@ pub unsafe fn alloc(bytes: u64, ordinal: c_int, stream: usize) -> Result<u64> {
     if bytes == 0 {
         return Ok(0);
     }
+    let (line, placed) = (frames::users_line(), Cell::new(0));
+    let keep = |buffer, address| {
+        shard(address).insert(address, Live { buffer, line, peers: Vec::new() });
+        placed.set(address);
+    };
     // SAFETY: the caller's promise.
-    let (buffer, address) = unsafe { pools::with_handle(ordinal, stream, |pool| place(pool, ordinal, bytes)) }?;
-    let line = frames::users_line();
-    shard(address).insert(address, Live { buffer, line, peers: Vec::new() });
-    Ok(address)
+    unsafe { pools::with_handle(ordinal, stream, |pool| place(pool, ordinal, bytes, keep)) }.map(|()| placed.get())
 }
 
 /// False if the memory is not ours.

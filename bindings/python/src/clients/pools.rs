@@ -167,7 +167,7 @@ unsafe fn new_handle(ordinal: c_int, stream: usize) -> Result<Pool> {
 ///
 /// On a CUDA device, `stream` is a `cudaStream_t` that is never destroyed.
 #[inline]
-pub unsafe fn with_handle<T>(ordinal: c_int, stream: usize, work: impl Fn(&Pool) -> Result<T>) -> Result<T> {
+pub unsafe fn with_handle<T>(ordinal: c_int, stream: usize, mut work: impl FnMut(&Pool) -> Result<T>) -> Result<T> {
     // SAFETY: the caller's promise.
     let new = || unsafe { new_handle(ordinal, stream) };
     let cached = HANDLES.try_with(|handles| {

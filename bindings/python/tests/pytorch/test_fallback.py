@@ -28,7 +28,10 @@ def test_without_a_compiler_cuda_falls_back_and_the_cpu_is_refused(tmp_path, com
     with pytest.warns(RuntimeWarning, match=reason):
         highwater.torch.install()
     _tensor = take(MIB)
-    assert (torch.cuda.get_allocator_backend(), highwater.torch.pool().memory_stats()["allocated_bytes"]) == ("pluggable", MIB)
+    assert (torch.cuda.get_allocator_backend(), highwater.torch.pool().memory_stats()["allocated_bytes"]) == (
+        "pluggable",
+        MIB,
+    )
 
 
 @pytest.mark.forked

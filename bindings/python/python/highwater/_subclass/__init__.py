@@ -74,7 +74,9 @@ def _compile(kind: str, library: Path) -> None:
     try:
         run = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     except OSError:
-        raise UnavailableError(f"it needs a C++20 compiler, and cannot run {compiler[0]}: install g++, or set CXX") from None
+        raise UnavailableError(
+            f"it needs a C++20 compiler, and cannot run {compiler[0]}: install g++, or set CXX"
+        ) from None
     if run.returncode != 0:
         raise UnavailableError(f"{compiler[0]} could not compile its subclass:\n{run.stderr[:2000]}")
     partial.replace(library)

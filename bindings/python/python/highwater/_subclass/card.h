@@ -53,7 +53,8 @@ class Card {
     auto status = api->cuda_alloc(index_, handle, bytes, &placed);
     // Libraries that retry with a smaller batch look for PyTorch's own first words.
     if (status == Status::out_of_memory)
-      throw Shortage{c10::str("CUDA out of memory. Tried to allocate ", format_size(rounded(bytes)), ". ", api->failure())};
+      throw Shortage{
+          c10::str("CUDA out of memory. Tried to allocate ", format_size(rounded(bytes)), ". ", api->failure())};
     check(status);
     if (!placed.buffer) return nullptr;
     decltype(Block::buffer) buffer(placed.buffer);
@@ -223,7 +224,8 @@ class Card {
     auto add = [&](size_t address, void *stream, const BlockInfo &block) {
       if (segments.empty() || segments.back().stream != stream ||
           segments.back().address + segments.back().total_size != address)
-        segments.push_back({.device = index_, .address = address, .stream = stream, .is_large = true, .is_expandable = true});
+        segments.push_back(
+            {.device = index_, .address = address, .stream = stream, .is_large = true, .is_expandable = true});
       auto &segment = segments.back();
       segment.total_size += block.size;
       segment.requested_size += block.requested_size;
@@ -246,12 +248,14 @@ class Card {
     refresh();
     ++stats_.joint.num_ooms;
     record(TraceEntry::OOM, reinterpret_cast<void *>(free_bytes), bytes, stream.unwrap(), context);
-    c10::reportOutOfMemoryToProfiler(rounded(bytes), stats_.allocated_bytes(), stats_.reserved_bytes(), {c10::kCUDA, index_});
+    c10::reportOutOfMemoryToProfiler(rounded(bytes), stats_.allocated_bytes(), stats_.reserved_bytes(),
+                                     {c10::kCUDA, index_});
     std::vector<Holding> holdings;
     for (const auto &[_, block] : blocks_) holdings.push_back({block.line, block.bytes});
     std::string holders = api->describe(holdings.data(), holdings.size());
     if (size_t held = held_bytes())
-      holders += c10::str("\n  graphs  keep ", format_size(held), " that was freed during their capture: free it before that");
+      holders +=
+          c10::str("\n  graphs  keep ", format_size(held), " that was freed during their capture: free it before that");
     return holders;
   }
 
@@ -259,7 +263,14 @@ class Card {
               const std::string *metadata = nullptr) {
     if (!history.is_on()) [[likely]]
       return;
-    history.record({action, index_, size_t(address), bytes, CUDAStream(stream).stream(), {0, 0}, 0, context,
+    history.record({action,
+                    index_,
+                    size_t(address),
+                    bytes,
+                    CUDAStream(stream).stream(),
+                    {0, 0},
+                    0,
+                    context,
                     compile_contexts.empty() ? "N/A" : compile_contexts.back(),
                     metadata ? *metadata : native->getUserMetadata()});
   }
@@ -298,8 +309,9 @@ class Card {
       return;
     stats_.set_pool_bytes(now);
     // As if the pool were one segment at address 0.
-    record(now > before ? TraceEntry::SEGMENT_MAP : TraceEntry::SEGMENT_UNMAP, reinterpret_cast<void *>(std::min(now, before)),
-           now > before ? now - before : before - now, c10::Stream(c10::Stream::DEFAULT, {c10::kCUDA, index_}), nullptr);
+    record(now > before ? TraceEntry::SEGMENT_MAP : TraceEntry::SEGMENT_UNMAP,
+           reinterpret_cast<void *>(std::min(now, before)), now > before ? now - before : before - now,
+           c10::Stream(c10::Stream::DEFAULT, {c10::kCUDA, index_}), nullptr);
   }
 
   // Not during a capture, since getting under a lower limit may wait for streams.
@@ -318,7 +330,8 @@ class Card {
   }
 
   void report(void *address, int64_t bytes) {
-    c10::reportMemoryUsageToProfiler(address, bytes, stats_.allocated_bytes(), stats_.reserved_bytes(), {c10::kCUDA, index_});
+    c10::reportMemoryUsageToProfiler(address, bytes, stats_.allocated_bytes(), stats_.reserved_bytes(),
+                                     {c10::kCUDA, index_});
   }
 
   void complete(Block &block, const Context &context) {

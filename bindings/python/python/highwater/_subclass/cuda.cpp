@@ -63,7 +63,8 @@ class CudaAllocator final : public caching::CUDAAllocator {
     card_count = device_count;
     native->attachAllocatorTraceTracker([](const TraceEntry &entry) {
       // Its failures are ours only if the pool cannot make room, and its snapshots are a part of ours.
-      if (entry.action_ != TraceEntry::OOM && entry.action_ != TraceEntry::SNAPSHOT) card(entry.device_).history.record(entry);
+      if (entry.action_ != TraceEntry::OOM && entry.action_ != TraceEntry::SNAPSHOT)
+        card(entry.device_).history.record(entry);
     });
   }
 
@@ -73,7 +74,8 @@ class CudaAllocator final : public caching::CUDAAllocator {
 
   DataPtr allocate(size_t bytes) override {
     if (!native->isEnabled()) return native->allocate(bytes);
-    TORCH_CHECK_WITH(OutOfMemoryError, bytes < size_t(1) << 60, "CUDA out of memory. Tried to allocate more than 1EB memory.");
+    TORCH_CHECK_WITH(OutOfMemoryError, bytes < size_t(1) << 60,
+                     "CUDA out of memory. Tried to allocate more than 1EB memory.");
     auto stream = c10::cuda::getCurrentCUDAStream();
     void *address = take(bytes, stream, stream.stream());
     return {address, address, release, stream.device()};
@@ -86,7 +88,9 @@ class CudaAllocator final : public caching::CUDAAllocator {
     return take(bytes, handle ? c10::cuda::getCurrentCUDAStream() : c10::cuda::getDefaultCUDAStream(), handle);
   }
 
-  DataPtr allocateWithAddress(size_t bytes, void *address) override { return adopt(native->allocateWithAddress(bytes, address), bytes); }
+  DataPtr allocateWithAddress(size_t bytes, void *address) override {
+    return adopt(native->allocateWithAddress(bytes, address), bytes);
+  }
 
   c10::DeleterFnPtr raw_deleter() const override { return native->isEnabled() ? release : native->raw_deleter(); }
 
@@ -95,9 +99,11 @@ class CudaAllocator final : public caching::CUDAAllocator {
   void recordStream(const DataPtr &data, CUDAStream stream) override {
     if (!data.get() || data.get_deleter() != release) return native->recordStream(data, stream);
     auto add_user = [&](Block &block) {
-      if (stream.unwrap() != block.stream && std::ranges::count(block.users, stream) == 0) block.users.push_back(stream);
+      if (stream.unwrap() != block.stream && std::ranges::count(block.users, stream) == 0)
+        block.users.push_back(stream);
     };
-    if (!with_block(data.get(), add_user)) as_native(data, [&](const DataPtr &view) { native->recordStream(view, stream); });
+    if (!with_block(data.get(), add_user))
+      as_native(data, [&](const DataPtr &view) { native->recordStream(view, stream); });
   }
 
   void emptyCache(MempoolId_t id) override {
@@ -146,7 +152,9 @@ class CudaAllocator final : public caching::CUDAAllocator {
     observers_.push_back(std::move(observer));
   }
 
-  void attachOomRejectionObserver(caching::OomRejectionObserver observer) override { native->attachOomRejectionObserver(observer); }
+  void attachOomRejectionObserver(caching::OomRejectionObserver observer) override {
+    native->attachOomRejectionObserver(observer);
+  }
 
   // Histories and snapshots.
 
@@ -165,23 +173,29 @@ class CudaAllocator final : public caching::CUDAAllocator {
       auto active_bytes = getDeviceStats(index).active_bytes[0].current;
       card(index).record(TraceEntry::SNAPSHOT, nullptr, active_bytes, c10::cuda::getDefaultCUDAStream(index), nullptr);
     }
-    std::ranges::sort(snapshot.segments, {}, [](const SegmentInfo &segment) { return std::pair(segment.device, segment.address); });
+    std::ranges::sort(snapshot.segments, {},
+                      [](const SegmentInfo &segment) { return std::pair(segment.device, segment.address); });
     return snapshot;
   }
 
   Context getContextForPointer(const void *address) override {
     Context context;
-    return with_block(address, [&](Block &block) { context = block.context; }) ? context : native->getContextForPointer(address);
+    return with_block(address, [&](Block &block) { context = block.context; }) ? context
+                                                                               : native->getContextForPointer(address);
   }
 
   void annotateMemory(const void *address, const std::string &text) override {
     std::optional<std::pair<c10::Stream, size_t>> found;
-    if (!with_block(address, [&](Block &block) { found = {block.stream, block.bytes}; })) return native->annotateMemory(address, text);
+    if (!with_block(address, [&](Block &block) { found = {block.stream, block.bytes}; }))
+      return native->annotateMemory(address, text);
     auto &owner = card(found->first.device_index());
-    owner.record(TraceEntry::ANNOTATE, address, found->second, found->first, owner.history.gather(RecordContext::ALLOC), &text);
+    owner.record(TraceEntry::ANNOTATE, address, found->second, found->first, owner.history.gather(RecordContext::ALLOC),
+                 &text);
   }
 
-  void pushCompileContext(std::string &name) override { native->pushCompileContext(name), compile_contexts.push_back(name); }
+  void pushCompileContext(std::string &name) override {
+    native->pushCompileContext(name), compile_contexts.push_back(name);
+  }
 
   void popCompileContext() override {
     native->popCompileContext();
@@ -189,12 +203,16 @@ class CudaAllocator final : public caching::CUDAAllocator {
   }
 
   bool isHistoryEnabled() override { return native->isHistoryEnabled(); }
-  void recordAnnotation(const std::vector<std::pair<std::string, std::string>> &fields) override { native->recordAnnotation(fields); }
+  void recordAnnotation(const std::vector<std::pair<std::string, std::string>> &fields) override {
+    native->recordAnnotation(fields);
+  }
   bool supportsUserMetadata() override { return native->supportsUserMetadata(); }
   void setUserMetadata(const std::string &text) override { native->setUserMetadata(text); }
   std::string getUserMetadata() override { return native->getUserMetadata(); }
   // NCCL's registers segments, which only the native allocator has.
-  void attachAllocatorTraceTracker(AllocatorTraceTracker tracker) override { native->attachAllocatorTraceTracker(tracker); }
+  void attachAllocatorTraceTracker(AllocatorTraceTracker tracker) override {
+    native->attachAllocatorTraceTracker(tracker);
+  }
 
   // Private pools, of graphs and `MemPool`.
 
@@ -222,7 +240,8 @@ class CudaAllocator final : public caching::CUDAAllocator {
     if (is_last) card(index).release_held(id);
   }
 
-  caching::CheckpointDelta setCheckpointPoolState(DeviceIndex index, std::shared_ptr<caching::AllocatorState> state) override {
+  caching::CheckpointDelta setCheckpointPoolState(DeviceIndex index,
+                                                  std::shared_ptr<caching::AllocatorState> state) override {
     auto delta = native->setCheckpointPoolState(index, std::move(state));
     for (void *address : delta.ptrs_freed) card(index).forget_native(address);
     for (auto &data : delta.dataptrs_allocd) data = adopt(std::move(data), 0);
@@ -234,7 +253,8 @@ class CudaAllocator final : public caching::CUDAAllocator {
     return native->getCheckpointState(index, id);
   }
 
-  bool checkPoolLiveAllocations(DeviceIndex index, MempoolId_t id, const std::unordered_set<void *> &expected) override {
+  bool checkPoolLiveAllocations(DeviceIndex index, MempoolId_t id,
+                                const std::unordered_set<void *> &expected) override {
     return native->checkPoolLiveAllocations(index, id, expected);
   }
 
@@ -266,7 +286,9 @@ class CudaAllocator final : public caching::CUDAAllocator {
 
   std::optional<c10::AllocationStreamInfo> allocation_stream_info(const void *address) const override {
     std::optional<c10::AllocationStreamInfo> info;
-    return with_block(address, [&](Block &block) { info = {block.stream, 0, false}; }) ? info : native->allocation_stream_info(address);
+    return with_block(address, [&](Block &block) { info = {block.stream, 0, false}; })
+               ? info
+               : native->allocation_stream_info(address);
   }
 #endif
 
@@ -280,7 +302,8 @@ class CudaAllocator final : public caching::CUDAAllocator {
   // Between devices that are not peers, only `cudaMemcpyPeerAsync` copies pages.
   cudaError_t memcpyAsync(void *to, int to_device, const void *from, int from_device, size_t bytes, cudaStream_t stream,
                           bool are_peers) override {
-    if (are_peers || to_device == from_device) return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream);
+    if (are_peers || to_device == from_device)
+      return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream);
     return cudaMemcpyPeerAsync(to, to_device, from, from_device, bytes, stream);
   }
 
@@ -336,7 +359,8 @@ class CudaAllocator final : public caching::CUDAAllocator {
   static void make_room(DeviceIndex index) {
     auto *callbacks = c10::FreeCudaMemoryCallbacksRegistry();
     for (const auto &name : callbacks->Keys()) callbacks->Create(name)->Execute();
-    auto native_bytes = card(index).with_stats([](Stats &stats) { return ++stats.joint.num_alloc_retries, stats.native_bytes(); });
+    auto native_bytes =
+        card(index).with_stats([](Stats &stats) { return ++stats.joint.num_alloc_retries, stats.native_bytes(); });
     if (native_bytes > 0 && captures_anywhere == 0) native->emptyCache(), card(index).absorb();
     card(index).trim();
   }
@@ -353,7 +377,8 @@ class CudaAllocator final : public caching::CUDAAllocator {
     size_t free_bytes = getMemoryInfo(stream.device_index()).first;
     auto holders = owner.note_failure(bytes, stream, free_bytes, context);
     auto observers = (std::lock_guard(observers_mutex_), observers_);
-    for (const auto &observe : observers) observe(stream.device_index(), rounded(bytes), owner.figures().limit_bytes, free_bytes);
+    for (const auto &observe : observers)
+      observe(stream.device_index(), rounded(bytes), owner.figures().limit_bytes, free_bytes);
     C10_THROW_ERROR(OutOfMemoryError, shortage.message + holders);
   }
 
@@ -374,8 +399,10 @@ class CudaAllocator final : public caching::CUDAAllocator {
 // Returns why it refuses, or null.
 extern "C" const char *highwater_install(const Api *functions) {
   if (caching::get()->name() != "native")
-    return "PyTorch's own CUDA allocator has been replaced: take `backend` out of PYTORCH_ALLOC_CONF, and plug in no other";
-  if (caching::get()->initialized()) return "PyTorch's CUDA allocator is in use: call highwater.torch.install() earlier";
+    return "PyTorch's own CUDA allocator has been replaced: take `backend` out of PYTORCH_ALLOC_CONF, and plug in no "
+           "other";
+  if (caching::get()->initialized())
+    return "PyTorch's CUDA allocator is in use: call highwater.torch.install() earlier";
   auto *ours = new CudaAllocator;
   api = functions;
   native = caching::allocator.exchange(ours);

@@ -5,8 +5,8 @@
 // right to trace the sender, which Ubuntu and Docker withhold, and would keep one open for each page.
 #pragma once
 
-#include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <c10/util/ScopeExit.h>
 #include <cuda.h>
 #include <dlfcn.h>
@@ -23,9 +23,10 @@ namespace highwater {
 
 // PyTorch does not link to the driver, and nor may we. The argument may be a macro that adds a version.
 #define HIGHWATER_DRIVER(function) reinterpret_cast<decltype(&function)>(driver_symbol(C10_STRINGIZE(function)))
-#define HIGHWATER_CALL(function, ...)                                                                       \
-  if (CUresult status = HIGHWATER_DRIVER(function)(__VA_ARGS__); status != CUDA_SUCCESS) \
-  TORCH_CHECK(false, "highwater cannot share this tensor, since " #function " gave error ", int(status), ": send a CPU tensor")
+#define HIGHWATER_CALL(function, ...)                                                                    \
+  if (CUresult status = HIGHWATER_DRIVER(function)(__VA_ARGS__); status != CUDA_SUCCESS)                 \
+  TORCH_CHECK(false, "highwater cannot share this tensor, since " #function " gave error ", int(status), \
+              ": send a CPU tensor")
 
 inline void *driver_symbol(const char *name) {
   static void *driver = dlopen("libcuda.so.1", RTLD_LAZY);
@@ -215,8 +216,9 @@ class Borrowed {
   Borrowed(const Borrowed &) = delete;
 
   void map(const Handle &handle) {
-    static constexpr auto GONE = "highwater cannot reach the memory of a tensor from another process. The sender must "
-                                 "still be running, as the same user and in the same network namespace";
+    static constexpr auto GONE =
+        "highwater cannot reach the memory of a tensor from another process. The sender must "
+        "still be running, as the same user and in the same network namespace";
     Descriptor sender(new_socket());
     limit_patience(sender.number, 60);
     TORCH_CHECK(reach(connect, sender.number, handle.server) && is_same_user(sender.number), GONE);

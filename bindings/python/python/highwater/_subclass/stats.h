@@ -94,14 +94,16 @@ class Stats {
       &DeviceStats::active_bytes,   &DeviceStats::requested_bytes, &DeviceStats::inactive_split_bytes};
   static constexpr Stat DeviceStats::*STATS[] = {&DeviceStats::oversize_allocations, &DeviceStats::oversize_segments};
   // Without `num_ooms`: when PyTorch's own allocator fails, the pool may still make room for it.
-  static constexpr int64_t DeviceStats::*COUNTS[] = {&DeviceStats::num_alloc_retries, &DeviceStats::num_sync_all_streams,
-                                                     &DeviceStats::num_device_alloc, &DeviceStats::num_device_free,
-                                                     &DeviceStats::num_oom_rejections};
+  static constexpr int64_t DeviceStats::*COUNTS[] = {&DeviceStats::num_alloc_retries,
+                                                     &DeviceStats::num_sync_all_streams, &DeviceStats::num_device_alloc,
+                                                     &DeviceStats::num_device_free, &DeviceStats::num_oom_rejections};
 
   // "all", and "small_pool" or "large_pool".
   static std::array<size_t, 2> kinds(size_t bytes) { return {0, is_large(bytes) ? 2u : 1u}; }
 
-  static void change(Stat &stat, size_t from, size_t to) { to > from ? stat.increase(to - from) : stat.decrease(from - to); }
+  static void change(Stat &stat, size_t from, size_t to) {
+    to > from ? stat.increase(to - from) : stat.decrease(from - to);
+  }
 
   static int64_t rise(int64_t &seen, int64_t now) { return now > seen ? now - std::exchange(seen, now) : 0; }
 
