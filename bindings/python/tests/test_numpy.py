@@ -2,10 +2,10 @@
 
 import asyncio
 import os
-import resource
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -50,10 +50,13 @@ def test_zeros_are_zero_in_reused_memory_and_spare_their_neighbours(size):
 
 
 def test_large_zeros_take_no_ram_until_they_are_written():
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
     highwater.numpy.install()
-    start_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = resident_bytes()
     _zeros = [np.zeros(64 * MIB, np.uint8) for _ in range(8)]
-    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - start_kib < 64 << 10
+    assert resident_bytes() - before < 64 * MIB
 
 
 def test_growing_in_steps_keeps_the_values_and_seldom_copies():
