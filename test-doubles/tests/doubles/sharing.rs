@@ -47,7 +47,7 @@ fn double_shares_the_bytes_of_an_exported_page(cuda: &Double) {
     let (ours, mut bytes) = (map(cuda, page), 0_u64);
     write(ours + 5, 7);
     unsafe {
-        assert_eq!(ours, cuda.get("cuMemGetAddressRange_v2", |start| (start, &raw mut bytes, ours + 5)));
+        assert_eq!(ours, cuda.get("cuMemGetAddressRange_v2", |start: *mut u64| (start, &raw mut bytes, ours + 5)));
         assert_eq!((bytes, page), (PAGE, cuda.get("cuMemRetainAllocationHandle", |page| (page, ours + 5))));
         let fd: c_int = cuda.get("cuMemExportToShareableHandle", |fd| (fd, page, FILE_DESCRIPTOR, 0_u64));
         cuda.call("cuMemRelease", (page,));

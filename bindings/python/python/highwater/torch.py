@@ -112,7 +112,11 @@ _pytorchs_rebuild: Any = None
 
 def _rebuild_cuda_tensor(*arguments: object) -> object:
     import torch
+    from torch.multiprocessing import reductions
 
+    # A tensor of a private pool has PyTorch's own handle. Ours start as in `sharing.h`.
+    if not any(isinstance(argument, bytes) and argument.startswith(b"hwater") for argument in arguments):
+        return (_pytorchs_rebuild or reductions.rebuild_cuda_tensor)(*arguments)
     if "cuda" not in _allocators.installed and not torch.cuda.is_initialized():
         install()
     if _pytorchs_rebuild is None:

@@ -169,6 +169,14 @@ def test_a_receiver_that_has_started_cuda_is_told_what_to_do_and_a_sent_tensor_c
         highwater.torch.pool().pause("weights")
 
 
+@pytest.mark.forked
+def test_a_private_pools_tensor_reaches_a_receiver_that_has_started_cuda():
+    highwater.torch.install()
+    with torch.cuda.use_mem_pool(_private := torch.cuda.MemPool()):
+        tensor = filled(MIB, 7)
+    assert receive(tensor, "torch.cuda.init()").stdout == b"[7]\n"
+
+
 @pytest.mark.forked(HIGHWATER_DOUBLE_CUDA="256:unshared")
 def test_the_sender_hears_if_the_driver_cannot_export_pages():
     highwater.torch.install()
