@@ -40,23 +40,32 @@ impl Cuda {
 
     /// `None` if the trial failed for a reason that may not be a flag.
     fn try_flags(&self) -> Option<PageFlags> {
-        if self.flags_to_try().next().is_none() {
-            return Some(PageFlags::NONE);
-        }
+        let Some(best) = self.flags_to_try().next() else { return Some(PageFlags::NONE) };
         let len = self.granularity_bytes().ok()?;
         // SAFETY: the size is that of one page.
         let at = Span { allocation: unsafe { self.reserve(len) }.ok()?, offset: 0, len };
         // SAFETY: the range is vacant, and no one else knows it.
-        unsafe {
-            let working =
-                self.flags_to_try().chain([PageFlags::NONE]).find_map(|flags| match self.try_page(at, flags) {
-                    Ok(()) => Some(Some(flags)),
-                    Err(error) if error.kind == DriverErrorKind::OutOfMemory => Some(None),
-                    Err(_) => None,
-                });
-            _ = self.unreserve(at.allocation, len);
-            working.flatten()
-        }
+        let works = |flags| match unsafe { self.try_page(at, flags) } {
+            Err(error) if error.kind == DriverErrorKind::OutOfMemory => None,
+            outcome => Some(outcome.is_ok()),
+        };
+        let choose = || {
+            if works(best)? {
+                return Some(best);
+            }
+            // A flag is to blame only if a page without any works.
+            works(PageFlags::NONE)?.then_some(())?;
+            for flags in self.flags_to_try().skip(1) {
+                if works(flags)? {
+                    return Some(flags);
+                }
+            }
+            Some(PageFlags::NONE)
+        };
+        let working = choose();
+        // SAFETY: each trial left the range vacant.
+        _ = unsafe { self.unreserve(at.allocation, len) };
+        working
     }
 
     /// # Safety
