@@ -28,7 +28,7 @@ use crate::quota::Quota;
 /// A huge page on x86-64 and most Arm systems.
 const GRANULARITY_BYTES: usize = 2 << 20;
 
-/// Moving one splits a huge page. Smaller ones held no less in training, and moved twice as often.
+/// Moving one splits a huge page. Half the size held under 3% less in training, and moved twice as often.
 const FINEST_GRANULARITY_BYTES: u64 = 256 << 10;
 
 /// From `linux/mman.h`. The libc crate has it for glibc only.
