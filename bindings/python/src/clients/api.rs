@@ -1,7 +1,7 @@
 //! The functions that our subclasses of PyTorch's allocators call. `_subclass/api.h` declares and describes them.
 #![allow(unsafe_code)]
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
@@ -116,7 +116,9 @@ pub extern "C" fn cpu_free(address: u64) -> bool {
 }
 
 unsafe extern "C" fn cuda_alloc(device: c_int, stream: *mut c_void, bytes: u64, out: &mut Allocation) -> Status {
+    let has_stream = Cell::new(false);
     let place = |pool: &highwater::Pool| {
+        has_stream.set(true);
         live::place(pool, device, bytes, |buffer, address| {
             *out =
                 Allocation { buffer: Box::into_raw(Box::new(buffer)), address, reserved_bytes: pool.reserved_bytes() }
@@ -125,7 +127,7 @@ unsafe extern "C" fn cuda_alloc(device: c_int, stream: *mut c_void, bytes: u64, 
     // SAFETY: the caller passes only PyTorch's own streams, which are never destroyed.
     attempt(|| match unsafe { pools::with_handle(device, stream.addr(), place) } {
         // The stream was made while a green context was current.
-        Err(Error::InvalidArgument(_)) if !stream.is_null() => Ok(()),
+        Err(Error::InvalidArgument(_)) if !has_stream.get() && !stream.is_null() => Ok(()),
         outcome => outcome,
     })
 }
@@ -159,8 +161,7 @@ unsafe extern "C" fn describe(holdings: *const Holding, count: usize) -> *const 
 
 extern "C" fn figures(device: c_int, out: &mut Figures) -> Status {
     attempt(|| {
-        let ((limit_bytes, total_bytes), pool) = (pools::limit_and_total(device)?, pools::pool(device)?);
-        let limit_bytes = limit_bytes.map_or(total_bytes, |bytes| bytes.min(total_bytes));
+        let pools::Limit { pool, limit_bytes, total_bytes } = pools::limit(device)?;
         *out = Figures { reserved_bytes: pool.reserved_bytes(), limit_bytes, total_bytes };
         Ok(())
     })

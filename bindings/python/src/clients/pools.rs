@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, btree_map, hash_map};
 use std::ffi::{c_int, c_void};
 use std::mem;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -36,6 +36,27 @@ struct Handles {
     generation: u64,
     /// By ordinal and stream, with the current tag.
     by_place: FxHashMap<(c_int, usize), Pool>,
+    limits: FxHashMap<c_int, Limit>,
+}
+
+impl Handles {
+    #[inline]
+    fn current(&mut self) -> &mut Self {
+        let generation = GENERATION.load(Ordering::Acquire);
+        if mem::replace(&mut self.generation, generation) != generation {
+            self.by_place.clear();
+            self.limits.clear();
+        }
+        self
+    }
+}
+
+/// What a pool and PyTorch's own allocator may hold together.
+#[derive(Clone)]
+pub struct Limit {
+    pub pool: Pool,
+    pub limit_bytes: u64,
+    pub total_bytes: u64,
 }
 
 #[derive(Default)]
@@ -84,6 +105,10 @@ impl Member {
     }
 }
 
+fn outdate_handles() {
+    GENERATION.fetch_add(1, Ordering::Release);
+}
+
 fn open(ordinal: c_int) -> Result<Device> {
     if ordinal == CPU { highwater::device("cpu") } else { highwater::device(&format!("cuda:{ordinal}")) }
 }
@@ -101,13 +126,13 @@ impl Pools {
     pub(super) fn leave_to_parent(&mut self) {
         mem::forget(mem::take(&mut self.process));
         self.recording = None;
-        GENERATION.fetch_add(1, Ordering::Release);
+        outdate_handles();
     }
 
     fn member(&mut self, ordinal: c_int, device: &Device) -> Result<&mut Member> {
         let vacant = match self.process.members.entry(ordinal) {
-            std::collections::btree_map::Entry::Occupied(member) => return Ok(member.into_mut()),
-            std::collections::btree_map::Entry::Vacant(vacant) => vacant,
+            btree_map::Entry::Occupied(member) => return Ok(member.into_mut()),
+            btree_map::Entry::Vacant(vacant) => vacant,
         };
         let pool = build(if ordinal == CPU { self.cpu_settings } else { self.cuda_settings }, device)?;
         self.pausable_tags.iter().try_for_each(|tag| pausable(&pool, tag))?;
@@ -171,13 +196,11 @@ pub unsafe fn with_handle<T>(ordinal: c_int, stream: usize, mut work: impl FnMut
     // SAFETY: the caller's promise.
     let new = || unsafe { new_handle(ordinal, stream) };
     let cached = HANDLES.try_with(|handles| {
-        let (handles, generation) = (&mut *handles.borrow_mut(), GENERATION.load(Ordering::Acquire));
-        if mem::replace(&mut handles.generation, generation) != generation {
-            handles.by_place.clear();
-        }
-        match handles.by_place.get(&(ordinal, stream)) {
+        let mut handles = handles.borrow_mut();
+        let by_place = &mut handles.current().by_place;
+        match by_place.get(&(ordinal, stream)) {
             Some(handle) => work(handle),
-            None => work(handles.by_place.entry((ordinal, stream)).insert_entry(new()?).get()),
+            None => work(by_place.entry((ordinal, stream)).insert_entry(new()?).get()),
         }
     });
     // A thread that is ending may still allocate.
@@ -224,11 +247,20 @@ pub fn configure(is_cpu: bool, new: Settings) -> Result<()> {
     Ok(())
 }
 
-/// The limit on the pool and PyTorch's own allocator together, and the device's total.
-pub fn limit_and_total(ordinal: c_int) -> Result<(Option<u64>, u64)> {
-    let (limit_bytes, device) = with_member(ordinal, |member| (member.lower_limit(), member.pool.device().clone()))?;
-    let unknown = || Error::InvalidArgument(format!("{device} does not say how much memory it has"));
-    Ok((limit_bytes, device.total_global_memory().ok_or_else(unknown)?))
+fn read_limit(ordinal: c_int) -> Result<Limit> {
+    let (limit_bytes, pool) = with_member(ordinal, |member| (member.lower_limit(), member.pool.clone()))?;
+    let unknown = || Error::InvalidArgument(format!("{} does not say how much memory it has", pool.device()));
+    let total_bytes = pool.device().total_global_memory().ok_or_else(unknown)?;
+    Ok(Limit { limit_bytes: limit_bytes.map_or(total_bytes, |bytes| bytes.min(total_bytes)), total_bytes, pool })
+}
+
+/// Each thread keeps a copy, since every allocation that is passed on to PyTorch's allocator needs it.
+pub fn limit(ordinal: c_int) -> Result<Limit> {
+    let cached = HANDLES.try_with(|handles| match handles.borrow_mut().current().limits.entry(ordinal) {
+        hash_map::Entry::Occupied(known) => Ok(known.get().clone()),
+        hash_map::Entry::Vacant(vacant) => Ok(vacant.insert(read_limit(ordinal)?).clone()),
+    });
+    cached.unwrap_or_else(|_| read_limit(ordinal))
 }
 
 /// Fails, and changes nothing, if the pool cannot get under the limit.
@@ -236,6 +268,7 @@ pub fn set_limit(ordinal: c_int, limit_bytes: Option<u64>) -> Result<()> {
     let (pool, outside) = with_member(ordinal, |member| (member.pool.clone(), member.outside_bytes()))?;
     pool.set_limit(limit_bytes.map(|bytes| bytes.saturating_sub(outside)))?;
     with_member(ordinal, |member| member.limit_bytes = limit_bytes)?;
+    outdate_handles();
     if ordinal == CPU {
         // For the pool of a forked child.
         let settings = &mut lock(&POOLS).cpu_settings;
@@ -246,9 +279,10 @@ pub fn set_limit(ordinal: c_int, limit_bytes: Option<u64>) -> Result<()> {
 
 /// As in PyTorch, the fraction may be below what is live, and the pool then stops growing.
 pub fn set_fraction(ordinal: c_int, fraction: f64) -> Result<()> {
-    let (_, total_bytes) = limit_and_total(ordinal)?;
+    let total_bytes = limit(ordinal)?.total_bytes;
     let bytes = (fraction < 1.0).then_some((total_bytes as f64 * fraction) as u64);
     with_member(ordinal, |member| member.fraction_bytes = bytes)?;
+    outdate_handles();
     approach_limit(ordinal)
 }
 
@@ -276,7 +310,7 @@ pub fn trim(ordinal: c_int) -> Result<()> {
 /// Sets the tag of later allocations.
 pub fn set_tag(tag: String) {
     lock(&POOLS).tag = tag;
-    GENERATION.fetch_add(1, Ordering::Release);
+    outdate_handles();
 }
 
 /// A client holds bare addresses, which a resume on blocks would change.
@@ -286,7 +320,7 @@ pub fn pausable(pool: &Pool, tag: &str) -> Result<()> {
         return Err(Error::Unsupported { device: pool.device().id().to_owned(), what });
     }
     drop(pool.pausable(tag));
-    GENERATION.fetch_add(1, Ordering::Release);
+    outdate_handles();
     Ok(())
 }
 

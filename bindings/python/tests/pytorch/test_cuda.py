@@ -1,10 +1,12 @@
 """What our subclass adds to PyTorch's CUDA allocator, on the test doubles."""
 
+import contextlib
 import ctypes
 import os
 import pickle
 import subprocess
 import sys
+import threading
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -127,14 +129,76 @@ def test_tensors_stay_aligned_beside_the_users_own_arrays():
     assert [take(size).data_ptr() % 512 for size in (1, 700)] == [0, 0]
 
 
+@contextlib.contextmanager
+def green_stream():
+    context = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+    context.set_context()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        yield
+
+
 @pytest.mark.forked
 def test_a_stream_made_under_a_green_context_is_accepted():
     highwater.torch.install()
     take(1)
-    context = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
-    context.set_context()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with green_stream():
         assert contents(filled(MIB, 3)) == [3, 3]
+
+
+PLACES = {
+    "the pool": contextlib.nullcontext,
+    "a private pool": lambda: torch.cuda.use_mem_pool(torch.cuda.MemPool()),
+    "a per-thread stream": lambda: torch.cuda.stream(torch.cuda.ExternalStream(scenarios.PER_THREAD_STREAM)),
+    "a green context's stream": green_stream,
+}
+
+
+@pytest.mark.forked
+@pytest.mark.parametrize("place", PLACES)
+def test_a_warm_allocation_takes_no_process_wide_lock(place):
+    """The clients' locks are held across a fork, and a handler that is registered before ours runs meanwhile."""
+    libc, seen = ctypes.PyDLL(None), []
+    is_warm, may_go, is_done, got_lock = (threading.Event() for _ in range(4))
+
+    @ctypes.CFUNCTYPE(None)
+    def while_locked():
+        if is_warm.is_set():
+            may_go.set()
+            seen.extend([is_done.wait(10), got_lock.wait(0.2)])
+
+    def allocate():
+        take(1)
+        with PLACES[place]():
+            for done in (is_warm, is_done):
+                for _ in range(100):
+                    take(MIB)
+                done.set()
+                may_go.wait()
+            # It waits without the GIL, which the handler needs.
+            highwater.torch.pool(0)
+            got_lock.set()
+
+    libc["__register_atfork"](while_locked, None, None, None)
+    highwater.torch.install(limit="100MiB")
+    thread = threading.Thread(target=allocate, daemon=True)
+    thread.start()
+    assert is_warm.wait(60)
+    if libc.fork() == 0:
+        os._exit(0)
+    thread.join()
+    assert seen == [True, False]
+    assert got_lock.is_set()
+
+
+@pytest.mark.forked
+def test_a_private_pool_follows_a_limit_that_another_thread_changes():
+    highwater.torch.install(limit="200MiB")
+    with torch.cuda.use_mem_pool(_private := torch.cuda.MemPool()):
+        _kept = take(20 * MIB)
+        scenarios.in_thread(lambda: highwater.torch.pool().set_limit("100MiB"))
+        assert scenarios.outcome(take, 120 * MIB) != "ok"
+        scenarios.in_thread(lambda: torch.cuda.set_per_process_memory_fraction(0.05))
+        assert [scenarios.outcome(take, mib * MIB) == "ok" for mib in (60, 20)] == [False, True]
 
 
 def receive(tensor, prelude=""):

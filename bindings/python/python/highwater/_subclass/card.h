@@ -45,7 +45,7 @@ class Card {
   void *allocate(size_t bytes, CUDAStream stream, cudaStream_t handle, const Context &context) {
     const Line *line = api->line();
     std::lock_guard lock(mutex_);
-    if (!routes_.empty()) return nullptr;
+    if (!routes_.empty() || std::ranges::count(green_streams_, handle) > 0) return nullptr;
     auto relaxed = relax();
     start();
     poll(false, context);
@@ -56,7 +56,7 @@ class Card {
       throw Shortage{
           c10::str("CUDA out of memory. Tried to allocate ", format_size(rounded(bytes)), ". ", api->failure())};
     check(status);
-    if (!placed.buffer) return nullptr;
+    if (!placed.buffer) return green_streams_.push_back(handle), nullptr;
     decltype(Block::buffer) buffer(placed.buffer);
     blocks_.emplace(placed.address, Block{placed.address, bytes, stream.unwrap(), line, std::move(buffer), context});
     note_pool_bytes(placed.reserved_bytes);
@@ -367,6 +367,8 @@ class Card {
   ska::flat_hash_map<void *, Block> blocks_;
   Awaited awaited_;
   std::vector<MempoolId_t> routes_;
+  // PyTorch's own, but made while a green context was current. The pool has refused them.
+  std::vector<cudaStream_t> green_streams_;
   int captures_ = 0;
   std::map<MempoolId_t, std::vector<Held>> held_;
   Stats stats_;
