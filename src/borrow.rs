@@ -32,8 +32,10 @@ pub fn improve(registry: Registry, device: &Device, own: Reading) -> Reading {
         _ => from_same_card(registry, device, &own),
     };
     let mut reading = better.unwrap_or(own);
-    if properties.kind == MemoryKind::Unified {
-        correct::cap_at_ram(kernel, device, &mut reading);
+    match properties.kind {
+        MemoryKind::Unified => correct::cap_at_ram(kernel, device, &mut reading),
+        MemoryKind::Host => correct::count_what_is_promised(registry, device, &mut reading),
+        _ => {}
     }
     reading
 }

@@ -1,8 +1,9 @@
 //! Correcting a driver's reading by what the kernel knows.
 
-use highwater_core::{Device, Reading};
+use highwater_core::{Device, MemoryKind, Reading};
 
 use crate::kernel::{Kernel, Region};
+use crate::registry::Registry;
 
 const SYSFS: &str = "amdgpu's sysfs";
 
@@ -40,4 +41,21 @@ pub fn cap_at_ram(kernel: Kernel, device: &Device, reading: &mut Reading) {
     let Some(ram) = kernel.ram() else { return };
     let carve_out = device.pci_address().and_then(|card| kernel.vram(card)).map_or(0, |vram| vram.total_bytes);
     reading.total_bytes = reading.total_bytes.min(ram.total_bytes.saturating_add(carve_out));
+}
+
+/// The host gives RAM only as it is written, and a software driver does not hold us to its total. So neither figure
+/// falls by itself when we allocate.
+pub fn count_what_is_promised(registry: Registry, device: &Device, reading: &mut Reading) {
+    let Some(available) = &mut reading.available_bytes else { return };
+    let own = device.stats();
+    let held = own.reserved_bytes.saturating_add(own.external_by_kind[MemoryKind::Host]);
+    // A borrowed figure is corrected already.
+    if reading.borrowed_from.is_none() {
+        let on_host = registry.loaded_devices().filter(|other| other.properties().kind == MemoryKind::Host);
+        let promised: u64 = on_host.map(|other| other.stats().reserved_bytes).sum();
+        // All that the process has written may be ours, so at least this much of ours has not been.
+        let written = (promised > 0).then(|| registry.kernel.written_bytes()).flatten();
+        *available = available.saturating_sub(written.map_or(0, |written| promised.saturating_sub(written)));
+    }
+    *available = reading.total_bytes.saturating_sub(held).min(*available);
 }

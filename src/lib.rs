@@ -54,6 +54,7 @@ pub mod bridges;
 mod cards;
 mod correct;
 mod kernel;
+mod placement;
 mod processes;
 mod registry;
 #[cfg(test)]
@@ -79,6 +80,7 @@ pub use highwater_core::*;
 #[cfg(feature = "explain")]
 #[doc(inline)]
 pub use highwater_explain as explain;
+pub use placement::{Layer, Placement, Share, Target, place};
 use registry::{Backend, CPU, Registry};
 
 macro_rules! optional {

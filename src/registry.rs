@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use highwater_core::backend::open_with_processes;
+use highwater_core::backend::{is_inherited, open_corrected};
 use highwater_core::{Device, DeviceApi, Error, Result, Unavailable, UnavailableKind};
 
 use crate::kernel::Kernel;
@@ -39,11 +39,20 @@ pub struct Registry {
 impl Registry {
     pub fn devices(self, backend: &'static Backend) -> Result<&'static [Device], &'static Unavailable> {
         let devices = backend.devices.get_or_init(|| self.load(backend)).as_deref()?;
-        // The CPU has no driver that a fork could lose, and nothing to wait for.
-        if backend.name == CPU && devices.iter().any(|cpu| matches!(cpu.sync(), Err(Error::Forked { .. }))) {
+        // The CPU has no driver that a fork could lose.
+        if backend.name == CPU && devices.iter().any(is_inherited) {
             return self.devices(backend.in_child.get_or_init(|| Box::new(Backend::new(CPU, backend.discover))));
         }
         Ok(devices)
+    }
+
+    /// This process's devices, of the backends that are loaded already.
+    pub fn loaded_devices(self) -> impl Iterator<Item = &'static Device> {
+        let generations =
+            |first| std::iter::successors(Some(first), |last: &&Backend| last.in_child.get().map(|next| &**next));
+        let loaded =
+            self.backends.iter().flat_map(generations).filter_map(|backend| backend.devices.get()?.as_ref().ok());
+        loaded.flatten().filter(|device| !is_inherited(device))
     }
 
     fn load(self, backend: &Backend) -> Result<Vec<Device>, Unavailable> {
@@ -54,7 +63,7 @@ impl Registry {
         })?;
         let open = |(index, api)| {
             let id = if name == CPU { name.to_owned() } else { format!("{name}:{index}") };
-            open_with_processes(
+            open_corrected(
                 id,
                 api,
                 move |device, own| Ok(borrow::improve(self, device, own?)),

@@ -135,6 +135,10 @@ unsafe impl DeviceApi for VulkanDevice {
         self.context.get().map_or(Ok(0), |context| context.queue.mark(stream)).map(RawEvent)
     }
 
+    fn record_device_event(&self) -> Option<DriverResult<RawEvent>> {
+        Some(self.context.get().map_or(Ok(0), |context| context.queue.mark_all()).map(RawEvent))
+    }
+
     unsafe fn is_event_done(&self, event: RawEvent) -> DriverResult<bool> {
         self.context.get().map_or(Ok(true), |context| context.queue.is_done(event.0))
     }

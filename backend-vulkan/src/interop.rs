@@ -151,7 +151,8 @@ pub fn buffer_range(buffer: &Buffer) -> Result<BufferRange> {
 ///
 /// `work` may submit nothing, fail or panic. It may allocate, copy, wait and drop buffers. Other
 /// threads that need the queue wait until it returns, so it must not wait for them. An event that
-/// another thread records meanwhile does not cover what `work` submits.
+/// another thread records meanwhile does not cover what `work` submits. It may pause and resume
+/// tags too, which gives [`Error::Busy`] if another thread is pausing, resuming or copying that tag.
 ///
 /// # Errors
 ///
@@ -172,14 +173,15 @@ pub fn submit<T>(stream: &Stream, work: impl FnOnce(&Submission) -> T) -> Result
         Error::InvalidArgument(format!("this thread holds the queue of {device} already: finish that submit first"))
     })?;
     let unwinding = Unwinding(queue);
-    let outcome = work(&Submission {
+    let submission = Submission {
         queue: queue.raw.as_raw(),
         wait_semaphore: queue.timeline.raw.as_raw(),
         wait_value,
         signal_semaphore: queue.user_timeline.raw.as_raw(),
         signal_value,
         not_sync: PhantomData,
-    });
+    };
+    let outcome = backend::holding_the_queue(|| work(&submission));
     std::mem::forget(unwinding);
     queue.release().map(|()| outcome).map_err(|error| backend::driver_error(device, error))
 }

@@ -127,6 +127,18 @@ impl Queue {
         Ok(state.known_end(stream))
     }
 
+    /// The value for an event on all streams. Never waits.
+    pub fn mark_all(&self) -> DriverResult<u64> {
+        let mut state = lock(&self.state);
+        let end = state.end_of_all();
+        if state.is_held_elsewhere() {
+            state.hidden_until = end;
+        } else {
+            self.flush(&mut state, end)?;
+        }
+        Ok(state.submitted)
+    }
+
     /// Frees a block that core knows no work to use.
     pub fn dispose(&self, block: Block) -> DriverResult<()> {
         let mut state = lock(&self.state);

@@ -4,10 +4,13 @@ use crate::buffer::Buffer;
 use crate::device::{Device, Stream};
 use crate::ledger::TagId;
 use crate::pool::Pool;
+use crate::shortage::Outlook;
 use crate::types::Result;
 
 pub(crate) mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed {
+        fn outlook(&self, sizes: &[u64], room_bytes: Option<u64>) -> crate::shortage::Outlook;
+    }
 }
 
 /// A source of buffers: a [`Device`], a [`Stream`] or a [`Direct`], which all ask the driver, or a
@@ -100,8 +103,13 @@ impl Stream {
 }
 
 macro_rules! allocators {
-    ($($type:ty: $this:ident => $device:expr;)*) => {$(
-        impl sealed::Sealed for $type {}
+    ($($type:ty: $this:ident => $device:expr, $planner:expr;)*) => {$(
+        impl sealed::Sealed for $type {
+            fn outlook(&self, sizes: &[u64], room_bytes: Option<u64>) -> Outlook {
+                let $this = self;
+                $planner.outlook(sizes, room_bytes)
+            }
+        }
 
         impl Allocator for $type {
             #[inline]
@@ -119,8 +127,8 @@ macro_rules! allocators {
 }
 
 allocators! {
-    Device: device => device;
-    Stream: stream => Stream::device(stream);
-    Pool: pool => Pool::device(pool);
-    Direct: direct => direct.stream.device();
+    Device: device => device, device;
+    Stream: stream => Stream::device(stream), Stream::device(stream);
+    Pool: pool => Pool::device(pool), pool;
+    Direct: direct => direct.stream.device(), direct.stream.device();
 }

@@ -18,6 +18,7 @@
 use std::any::Any;
 use std::ops::Range;
 
+use crate::allocator::Allocator;
 use crate::buffer::Buffer;
 pub use crate::buffer::Lease;
 use crate::device::{Device, Stream};
@@ -25,6 +26,7 @@ pub use crate::driver::{
     DeviceApi, PageApi, PinnedApi, PinnedSpan, Properties, RawAllocation, RawEvent, RawPage, RawPinned, RawStream, Span,
 };
 use crate::execute::Stay;
+pub use crate::shortage::Outlook;
 pub use crate::types::{DriverError, DriverErrorKind, DriverResult};
 use crate::types::{Error, Processes, Reading, Result};
 
@@ -32,32 +34,22 @@ use crate::types::{Error, Processes, Reading, Result};
 ///
 /// `id` has the form `backend:index`, or `backend` alone. No driver context is opened.
 pub fn open(id: impl Into<String>, api: Box<dyn DeviceApi>) -> Device {
-    open_with(id, api, |_, reading| reading)
+    open_corrected(id, api, |_, reading| reading, |_, processes| processes)
 }
 
-/// Like [`open`], and passes every result of [`Device::memory`] through `improve`, which may
-/// replace it with another route's reading of the same card.
-pub fn open_with(
-    id: impl Into<String>,
-    api: Box<dyn DeviceApi>,
-    improve: impl Fn(&Device, Result<Reading>) -> Result<Reading> + Send + Sync + 'static,
-) -> Device {
-    open_with_processes(id, api, improve, |_, processes| processes)
-}
-
-/// Like [`open_with`], and passes every result of [`Device::processes`] through `complete`, which may
-/// add to it or replace it with another route's list.
+/// Like [`open`]. Every result of [`Device::memory`] passes through `improve`, and every result of
+/// [`Device::processes`] through `complete`, which may add to it or replace it with another route's.
 ///
 /// ```
 /// # use highwater_core::{Process, Processes, backend};
 /// # let api = highwater_backend_cpu::discover()?.remove(0);
-/// let dev = backend::open_with_processes("mine:0", api, |_, reading| reading, |_, own| {
+/// let dev = backend::open_corrected("mine:0", api, |_, reading| reading, |_, own| {
 ///     own.or_else(|_| Ok(Processes::new("our scheduler", vec![Process::new(42, None, Some(1 << 30))])))
 /// });
 /// assert_eq!(dev.processes()?.listed[0].pid, 42);
 /// # Ok::<(), highwater_core::Error>(())
 /// ```
-pub fn open_with_processes(
+pub fn open_corrected(
     id: impl Into<String>,
     api: Box<dyn DeviceApi>,
     improve: impl Fn(&Device, Result<Reading>) -> Result<Reading> + Send + Sync + 'static,
@@ -74,6 +66,16 @@ pub fn open_with_processes(
 pub fn typed_api<'a, T: DeviceApi>(device: &'a Device, backend: &'static str) -> Result<&'a T> {
     let api: &dyn Any = device.api()?;
     api.downcast_ref().ok_or_else(|| Error::WrongBackend { device: device.id().to_owned(), expected: backend })
+}
+
+/// Whether `device` was opened before this process was forked, and so is of no use here.
+pub fn is_inherited(device: &Device) -> bool {
+    !device.is_ours()
+}
+
+/// Whether `allocator` is sure to serve `sizes`, and what that takes, if its device had only `room_bytes` available.
+pub fn outlook(allocator: &dyn Allocator, sizes: &[u64], room_bytes: Option<u64>) -> Outlook {
+    allocator.outlook(sizes, room_bytes)
 }
 
 /// Names `device` in a backend's error.
@@ -128,20 +130,10 @@ pub fn raw_stream(stream: &Stream) -> RawStream {
     stream.raw()
 }
 
-/// The value that a backend keeps with `buffer`, made by `make` on the first request.
-///
-/// It is dropped with the buffer, before the memory is freed or reused. A buffer holds one value.
-/// If two threads make one at once, one of the two is dropped.
-///
-/// # Errors
-///
-/// Those of `make`, [`Error::InvalidArgument`] if the buffer holds a value of another type, and
-/// [`Error::Unsupported`] if its tag can be paused, which takes [`Lease::attachment`].
-pub fn attachment<T: Any + Send + Sync>(buffer: &Buffer, make: impl FnOnce() -> Result<T>) -> Result<&T> {
-    if buffer.is_pausable() {
-        return Err(buffer.device().unsupported("raw handles for a buffer whose tag can be paused"));
-    }
-    buffer.extras().attachment(make)
+/// Runs a user's `work` while the backend keeps other threads off its queue. A pause or a resume in there gives
+/// [`Error::Busy`] where it would wait for one of those threads.
+pub fn holding_the_queue<T>(work: impl FnOnce() -> T) -> T {
+    crate::sync::while_awaited(work)
 }
 
 /// Wraps a stream that someone else made and will destroy.

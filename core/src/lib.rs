@@ -16,6 +16,7 @@ pub mod gauge;
 mod heap;
 pub mod history;
 mod ledger;
+mod paged;
 mod pinned;
 mod plan;
 mod policy;
@@ -38,8 +39,9 @@ pub use driver::DeviceApi;
 pub use gauge::Gauge;
 pub use half::{bf16, f16};
 pub use ledger::{External, PeakScope};
+pub use paged::{BlockTable, CacheBlock, PagedCache};
 pub use pinned::HostBuffer;
-pub use pool::{BlockStats, Contents, PartStats, Pool, PoolBuilder, PoolStats};
+pub use pool::{BlockStats, Contents, PartStats, Pool, PoolBuilder, PoolStats, Pressure};
 pub use types::{
     AttrValue, Backing, ByKind, CallStack, Cause, DType, DeviceAttr, DriverError, DriverErrorKind, Element, Error, Fit,
     Frame, MemoryKind, OutOfMemory, PciAddress, PoolFigures, Process, Processes, Reading, Result, SiteStats, Stats,

@@ -36,6 +36,20 @@ pub struct View<'a, T> {
 #[derive(Debug)]
 pub struct ViewMut<'a, T>(View<'a, T>);
 
+/// An address in a buffer, as an argument of a kernel, from [`SharedStream::pointer`].
+#[derive(Debug)]
+pub struct Pointer<'a> {
+    pointer: CUdeviceptr,
+    _lease: Lease<'a>,
+}
+
+impl Pointer<'_> {
+    /// The address, for a kernel that is launched through its own C interface.
+    pub fn as_raw(&self) -> CUdeviceptr {
+        self.pointer
+    }
+}
+
 impl SharedStream {
     /// Adopts `stream`, and keeps it alive for as long as highwater may use it. Do so once, and clone the result.
     ///
@@ -101,7 +115,8 @@ impl SharedStream {
     /// # Errors
     ///
     /// [`Error::InvalidArgument`] unless the bytes are whole, aligned elements, [`Error::WrongDevice`],
-    /// [`Error::OutOfRange`], [`Error::NotCommitted`], [`Error::Paused`] or [`Error::Driver`].
+    /// [`Error::OutOfRange`], [`Error::Paused`] or [`Error::Driver`]. For a buffer with holes, which gives
+    /// [`Error::NotCommitted`], use [`pointer`](Self::pointer).
     pub fn view<'a, T: Pod>(&'a self, buffer: &'a Buffer, bytes: impl RangeBounds<u64>) -> Result<View<'a, T>> {
         let start = match bytes.start_bound() {
             Bound::Included(start) => *start,
@@ -148,6 +163,33 @@ impl SharedStream {
         bytes: impl RangeBounds<u64>,
     ) -> Result<ViewMut<'a, T>> {
         self.view(buffer, bytes).map(ViewMut)
+    }
+
+    /// Lends all of `buffer` to kernels on this stream, as the address of its byte at `offset`.
+    ///
+    /// Unlike a [view](Self::view), it may have holes: it serves a growable buffer with bytes that are not committed, and
+    /// a [slab](crate::CacheBlock::slab) of a paged cache. So cudarc's copies do not take it, and your kernel must keep to
+    /// the bytes that have memory, and write none that another thread reads. It is ordered as a view is, and its tag cannot be
+    /// paused while it lives.
+    ///
+    /// ```ignore
+    /// # let dev = highwater::device("cuda:0")?;
+    /// # let stream = cudarc::driver::CudaContext::new(0)?.new_stream()?;
+    /// # let shared = highwater::bridges::cudarc::SharedStream::new(&dev, &stream)?;
+    /// let cache = highwater::PagedCache::new(&highwater::Pool::builder(&dev).build()?, 4096)?;
+    /// let block = cache.alloc()?;
+    /// let (keys, values) = (shared.pointer(block.slab(), 0)?, shared.pointer(block.slab(), 2048)?);
+    /// assert_eq!(values.as_raw() - keys.as_raw(), 2048);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::WrongDevice`], [`Error::OutOfRange`], [`Error::Paused`] or [`Error::Driver`].
+    pub fn pointer<'a>(&self, buffer: &'a Buffer, offset: u64) -> Result<Pointer<'a>> {
+        let lease = backend::lease(buffer, offset..offset)?;
+        buffer.use_on(&self.ours)?;
+        Ok(Pointer { pointer: cuda::device_ptr(buffer)? + offset, _lease: lease })
     }
 }
 
@@ -207,5 +249,12 @@ unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut ViewMut<'_, T>> for LaunchArgs<
     fn arg(&mut self, view: &'b mut ViewMut<'_, T>) -> &mut Self {
         let view: &'b ViewMut<'_, T> = view;
         self.arg(&view.0)
+    }
+}
+
+// SAFETY: as for a `View`.
+unsafe impl<'a, 'b: 'a> PushKernelArg<&'b Pointer<'_>> for LaunchArgs<'a> {
+    fn arg(&mut self, pointer: &'b Pointer<'_>) -> &mut Self {
+        self.arg(&pointer.pointer)
     }
 }

@@ -23,6 +23,12 @@ impl Kernel {
         Some(Region { total_bytes: bytes("MemTotal:")?, available_bytes: bytes("MemAvailable:")? })
     }
 
+    /// The memory that this process has written and that no file backs, whether it is resident or swapped.
+    pub fn written_bytes(self) -> Option<u64> {
+        let status = read(&self.path("proc/self/status")).ok()?;
+        ["RssAnon:", "RssShmem:", "VmSwap:"].into_iter().map(|name| field(&status, name)?.checked_mul(1024)).sum()
+    }
+
     /// An AMD card's own memory, or what the firmware carved out of the RAM for an APU. It counts graphics too.
     pub fn vram(self, card: PciAddress) -> Option<Region> {
         self.amdgpu_region(card, "vram", u64::MAX)

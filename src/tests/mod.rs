@@ -5,6 +5,7 @@ mod adapters;
 #[cfg(unix)]
 mod corrections;
 mod fake;
+mod placement;
 #[cfg(unix)]
 mod processes;
 #[cfg(unix)]

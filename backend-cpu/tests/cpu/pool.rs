@@ -44,16 +44,17 @@ fn a_capped_margin_holds_less_than_the_default() {
 }
 
 #[test]
-fn a_pool_that_must_not_overcommit_refuses_more_than_is_available() {
+fn more_than_is_available_is_refused_unless_the_pool_may_overcommit() {
     let (_alone, cpu) = (ALONE.lock(), cpu());
     let reading = cpu.memory().unwrap();
     let too_much = reading.available_bytes.unwrap().midpoint(reading.total_bytes);
     for backing in [Backing::Pages, Backing::Blocks] {
-        let pool = Pool::builder(&cpu).backing(backing).overcommit(false).build().unwrap();
+        let pool = Pool::builder(&cpu).backing(backing).build().unwrap();
         assert!(matches!(pool.alloc(too_much), Err(Error::OutOfMemory(_))));
         assert!(pool.reserved_bytes() == 0 && pool.alloc(1 << 20).is_ok());
     }
-    assert!(Pool::builder(&cpu).build().unwrap().alloc(too_much).is_ok());
+    assert!(matches!(cpu.alloc(too_much), Err(Error::OutOfMemory(_))));
+    assert!(Pool::builder(&cpu).overcommit(true).build().unwrap().alloc(too_much).is_ok());
 }
 
 #[test]

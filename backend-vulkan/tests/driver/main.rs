@@ -6,6 +6,7 @@ mod adoption;
 mod copies;
 mod discovery;
 mod options;
+mod pauses;
 mod submit;
 mod user;
 mod validation;
@@ -57,6 +58,10 @@ fn trials(arguments: &Arguments) -> Vec<Trial> {
         submit::{a_panic_gives_the_queue_back, the_holder_may_allocate_copy_and_drop},
         submit::{other_threads_wait_their_turn_but_record_events_at_once},
         submit::{another_thread_may_trim_what_the_holder_dropped, another_stream_may_reuse_what_the_holder_dropped},
+        pauses::{the_holder_does_not_wait_for_a_pause_that_waits_for_it},
+        pauses::{the_holder_does_not_wait_for_a_copy_that_waits_for_it},
+        pauses::{the_holder_may_allocate_while_another_thread_fences_the_whole_device},
+        pauses::{turns_pressure_pauses_and_resumes_on_many_threads_end},
     ];
     let once = named![
         submit::{a_turn_inside_a_turn_is_refused},

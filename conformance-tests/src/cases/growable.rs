@@ -12,6 +12,7 @@ pub fn all() -> Vec<Case> {
         on_each_backing!(growth_follows_work_on_another_stream),
         on_each_backing!(holes_in_a_growable_buffer_are_refused),
         on_each_backing!(growth_past_the_limit_changes_nothing),
+        on_each_backing!(growth_reaches_the_limit_and_a_shrink_makes_room),
     ];
     on_each.into_iter().flatten().chain([case!(pages_grow_in_place_to_the_whole_limit).needs(pages)]).collect()
 }
@@ -76,6 +77,19 @@ fn growth_past_the_limit_changes_nothing(builder: PoolBuilder) -> Result<()> {
     assert_fails!(buffer.resize(17 * MIB), Error::OutOfMemory(report) if report.cause == Cause::Limit);
     assert_eq!(pool.stats().allocated_bytes, before);
     assert_holds(&buffer, &model)
+}
+
+fn growth_reaches_the_limit_and_a_shrink_makes_room(builder: PoolBuilder) -> Result<()> {
+    let pool = builder.limit(16 * MIB).build()?;
+    let (mut buffer, model) = (pool.growable(1 << 30)?, pattern(4, 16 * MIB));
+    for (page, bytes) in (0..).zip(model.chunks(2 * MIB as usize)) {
+        buffer.resize((page + 1) * 2 * MIB)?;
+        buffer.write(page * 2 * MIB, bytes)?;
+    }
+    assert_holds(&buffer, &model)?;
+    buffer.resize(12 * MIB)?;
+    pool.alloc(4 * MIB)?.fill(0, 4 * MIB, 0xff)?;
+    assert_holds(&buffer, &model[..12 * MIB as usize])
 }
 
 fn pages_grow_in_place_to_the_whole_limit(dev: &Device) -> Result<()> {

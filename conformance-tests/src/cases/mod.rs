@@ -6,6 +6,7 @@ mod copies;
 mod growable;
 mod lifetimes;
 mod limits;
+mod paged;
 mod parts;
 mod patterns;
 mod pause;
@@ -37,6 +38,7 @@ pub fn all() -> Vec<Case> {
         pinned::all,
         patterns::all,
         growable::all,
+        paged::all,
         pause::all,
         pressure::all,
         parts::all,

@@ -249,7 +249,7 @@ fn chunks(to: Span, from: Span, bytes: u64, is_backwards: bool) -> impl Iterator
     let count = to.len.div_ceil(bytes);
     (0..count).map(move |index| {
         let skipped = bytes * if is_backwards { count - 1 - index } else { index };
-        let piece = |span: Span| Span { offset: span.offset + skipped, len: bytes.min(span.len - skipped), ..span };
+        let piece = |span: Span| span.part(skipped, bytes.min(span.len - skipped));
         (piece(to), piece(from))
     })
 }

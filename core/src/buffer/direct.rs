@@ -21,10 +21,9 @@ impl Buffer {
         }
         let size = device.rounded(bytes)?;
         let holder = home.holder(bytes, tag, Some(Location::caller()));
-        let allocated = device.driver_alloc(size).or_else(|refusal| match refusal {
-            Refusal::Full if device.release_spare(device.caches(), device.lacking_bytes(size)) => {
-                device.driver_alloc(size)
-            }
+        let alloc = || device.check_commitment(size).and_then(|()| device.driver_alloc(size));
+        let allocated = alloc().or_else(|refusal| match refusal {
+            Refusal::Full if device.release_spare(device.caches(), device.lacking_bytes(size)) => alloc(),
             _ => Err(refusal),
         });
         let allocation = allocated.map_err(|refusal| match refusal {

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::panic::Location;
 use std::sync::Arc;
 
-use super::order::Access;
+use super::moving::Movable;
 use super::ranges::Ranges;
 use super::{Buffer, Home};
 use crate::device::Stream;
@@ -14,21 +14,16 @@ use crate::heap::Owner;
 use crate::ledger::Holder;
 use crate::types::{Error, Result};
 
-/// A buffer that grows by copying takes this fraction more than it needs, if there is room. A lower divisor
-/// copies less often, and leaves more unused.
-const SLACK_DIVISOR: u64 = 4;
-
 pub(super) struct Growth {
-    executor: Arc<Executor>,
-    max_bytes: u64,
+    pub executor: Arc<Executor>,
+    pub max_bytes: u64,
     pub committed: Ranges,
     pub storage: Storage,
 }
 
 pub(super) enum Storage {
     Pages(Reservation),
-    /// A pooled buffer, at least as long, which is replaced when it is too short or far too long.
-    Copied(Buffer, Owner),
+    Moving(Movable),
 }
 
 impl Growth {
@@ -39,7 +34,7 @@ impl Growth {
                 others.push(home.clone());
                 self.executor.release(reservation, 0..u64::MAX, others, true);
             }
-            Storage::Copied(buffer, _) => others.iter().for_each(|stream| buffer.note_stream(stream)),
+            Storage::Moving(Movable { buffer, .. }) => others.iter().for_each(|stream| buffer.note_stream(stream)),
         }
     }
 }
@@ -50,7 +45,7 @@ impl Buffer {
         let (max_bytes, empty) = (holder.requested_bytes, || Self::without_memory(Arc::clone(home), holder.tag));
         let (storage, allocation) = match executor.reserve_addresses(max_bytes, holder)? {
             Some(reservation) => (Storage::Pages(reservation), reservation.allocation),
-            None => (Storage::Copied(empty(), owner), RawAllocation(0)),
+            None => (Storage::Moving(Movable::new(empty(), owner)), RawAllocation(0)),
         };
         let mut buffer = Self::unplaced(Arc::clone(home), Span { allocation, offset: 0, len: 0 }, false, holder.tag);
         let growth = Growth { executor: Arc::clone(executor), max_bytes, committed: Ranges::default(), storage };
@@ -94,6 +89,9 @@ impl Buffer {
     /// Sets the length of a [growable](crate::Pool::growable) buffer. Bytes that it gains are committed, with
     /// unspecified values. Those that it loses are released, and the rest stay as they are.
     ///
+    /// Without pages the buffer moves, both to grow and to give memory back, which it does once it has lost 2 MiB or
+    /// half its length. If there is no room for a second copy, the bytes go by way of the host, and the call waits.
+    ///
     /// ```
     /// # let pool = highwater_core::Pool::builder(highwater_core::sim::Sim::new(80 << 30).device()).build()?;
     /// let mut cache = pool.growable(8 << 30)?;
@@ -109,21 +107,19 @@ impl Buffer {
     /// # Errors
     ///
     /// [`Error::InvalidArgument`] if the buffer is not growable, [`Error::OutOfRange`] past its maximum,
-    /// [`Error::Paused`], or those of [`Device::alloc`](crate::Device::alloc). The buffer is then as it was.
+    /// [`Error::Paused`], or those of [`Device::alloc`](crate::Device::alloc). The buffer is then as it was,
+    /// unless others took its room while its bytes were on the host. They stay there, and copies give
+    /// [`Error::NotCommitted`], until a later call of this succeeds.
     #[track_caller]
     pub fn resize(&mut self, len: u64) -> Result<()> {
         if len >= self.len() {
             return self.commit(self.len()..len);
         }
-        self.release(len..self.len())?;
-        self.set_len(len);
-        if let Some(Storage::Copied(old, owner)) = self.growth().map(|growth| &growth.storage)
-            && len <= old.len() / 2
-            && let Some(new) = Self::pooled_if_room(&self.home, *owner, self.holder(len))
-        {
-            // It is as well off where it is.
-            _ = self.move_to(new);
+        match self.growth_for(&(len..self.len()))?.storage {
+            Storage::Pages(_) => self.release(len..self.len())?,
+            Storage::Moving(_) => self.shrink_by_moving(self.holder(len))?,
         }
+        self.truncate(len);
         Ok(())
     }
 
@@ -146,9 +142,7 @@ impl Buffer {
     #[track_caller]
     pub fn commit(&mut self, range: Range<u64>) -> Result<()> {
         let growth = self.growth_for(&range)?;
-        if range.is_empty() {
-            return Ok(());
-        }
+        let len = if range.is_empty() { self.len() } else { self.len().max(range.end) };
         match &growth.storage {
             Storage::Pages(reservation) => {
                 let pages = growth.unused_pages(&range, reservation.page_bytes);
@@ -157,16 +151,9 @@ impl Buffer {
                     growth.executor.commit(*reservation, pages, holder)?;
                 }
             }
-            Storage::Copied(old, _) if range.end <= old.len() => {}
-            Storage::Copied(old, owner) => {
-                let roomy = (old.len() + old.len() / SLACK_DIVISOR).min(growth.max_bytes);
-                let new = (roomy > range.end).then(|| Self::pooled_if_room(&self.home, *owner, self.holder(roomy)));
-                let holder = self.holder(range.end);
-                let new = new.flatten().map_or_else(|| Self::pooled(&self.home, *owner, holder), Ok)?;
-                self.move_to(new)?;
-            }
+            Storage::Moving(_) => self.grow_by_moving(self.holder(len))?,
         }
-        self.set_len(self.len().max(range.end));
+        self.set_len(len);
         self.extras_mut().growth.iter_mut().for_each(|growth| growth.committed.insert(range.clone()));
         Ok(())
     }
@@ -194,9 +181,7 @@ impl Buffer {
         if let Some(growth @ Growth { storage: Storage::Pages(reservation), .. }) = self.growth() {
             let pages = growth.unused_pages(&range, reservation.page_bytes);
             if !pages.is_empty() {
-                let mut streams = self.other_streams();
-                streams.push(self.stream().clone());
-                growth.executor.release(*reservation, pages, streams, false);
+                growth.executor.release(*reservation, pages, self.streams(), false);
             }
         }
         Ok(())
@@ -225,27 +210,19 @@ impl Buffer {
         }
     }
 
-    /// Copies the committed bytes to `new`, which takes the place of the storage.
-    fn move_to(&mut self, mut new: Self) -> Result<()> {
-        let home = self.stream();
-        // All earlier uses then come before what is queued at home, which is all that the old storage waits for.
-        self.order(home, Access::Write)?;
-        if let Some(Growth { storage: Storage::Copied(old, _), committed, .. }) = self.growth() {
-            committed
-                .iter()
-                .try_for_each(|range| new.copy_from(range.start, old, range.start, range.end - range.start))?;
-        }
-        self.other_streams().iter().try_for_each(|stream| stream.follow(home))?;
-        self.drop_attachments();
-        self.span = Span { len: self.len(), ..new.span };
-        if let Some(Growth { storage: Storage::Copied(old, _), .. }) = &mut self.extras_mut().growth {
-            *old = new;
-        }
-        Ok(())
+    /// Forgets the bytes past `len`, if it has any.
+    pub(super) fn truncate(&mut self, len: u64) {
+        self.extras_mut().growth.iter_mut().for_each(|growth| growth.committed.remove(len..u64::MAX));
+        self.set_len(self.len().min(len));
     }
 }
 
 impl Growth {
+    /// Whether `range` is committed, and on the device.
+    pub fn holds(&self, range: Range<u64>) -> bool {
+        self.committed.contains(range) && !matches!(&self.storage, Storage::Moving(movable) if movable.is_on_host())
+    }
+
     /// The pages under `range`, less the first and the last if they have a committed byte.
     fn unused_pages(&self, range: &Range<u64>, page_bytes: u64) -> Range<u64> {
         if range.is_empty() {

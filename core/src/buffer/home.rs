@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::Buffer;
 use crate::device::Stream;
-use crate::execute::{Allocation, Executor, Pausable};
+use crate::execute::{Allocation, Executor, Failure, Pausable};
 use crate::heap::{ArenaId, Owner};
 use crate::ledger::{Holder, Ledger, TagId};
 use crate::sync::{Birthplace, Guard, LockedBy};
@@ -111,14 +111,30 @@ impl Buffer {
         Ok(Self::counted(home, buffers, guard, allocation, holder.tag))
     }
 
-    /// A buffer that the caller can do without. See [`Executor::alloc_if_room`].
-    pub(super) fn pooled_if_room(home: &Arc<Home>, owner: Owner, holder: Holder) -> Option<Self> {
-        let Origin::Pool(Pooled { executor, buffers, .. }) = &home.origin else { return None };
-        let allocation = match executor.device().rounded(holder.requested_bytes).ok()? {
-            0 => return Some(Self::without_memory(Arc::clone(home), holder.tag)),
-            bytes => executor.alloc_if_room(owner, bytes, holder)?,
+    /// A buffer of the first of `sizes` for which the heap has room, with nothing outside it given up. The failure is
+    /// that of the last.
+    pub(crate) fn pooled_first_of(
+        home: &Arc<Home>,
+        owner: Owner,
+        sizes: impl Iterator<Item = u64>,
+        holder: Holder,
+    ) -> Result<Self, Failure> {
+        let Origin::Pool(Pooled { executor, buffers, .. }) = &home.origin else {
+            unreachable!("a pool's home is pooled")
         };
-        Some(Self::counted(home, buffers, buffers.lock(), allocation, holder.tag))
+        let mut failure = Failure::Short { growth_bytes: 0 };
+        for requested_bytes in sizes {
+            let bytes = executor.device().rounded(requested_bytes)?;
+            if bytes == 0 {
+                return Ok(Self::without_memory(Arc::clone(home), holder.tag));
+            }
+            failure = match executor.alloc_if_room(owner, bytes, Holder { requested_bytes, ..holder }) {
+                Ok(allocation) => return Ok(Self::counted(home, buffers, buffers.lock(), allocation, holder.tag)),
+                Err(failure @ Failure::Failed(_)) => return Err(failure),
+                Err(failure) => failure,
+            };
+        }
+        Err(failure)
     }
 
     /// `buffers` is the home's count.

@@ -30,8 +30,10 @@ impl Lease<'_> {
         self.span
     }
 
-    /// Like [`backend::attachment`](crate::backend::attachment), for any buffer. The value is dropped whenever the
-    /// buffer moves or changes its length, and is then made again.
+    /// The value that a backend keeps with the buffer, made by `make` on the first request.
+    ///
+    /// It is dropped before the memory is freed or reused, and whenever the buffer moves or changes its length. A buffer
+    /// holds one value. If two threads make one at once, one of the two is dropped.
     ///
     /// ```
     /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
@@ -43,7 +45,7 @@ impl Lease<'_> {
     ///
     /// # Errors
     ///
-    /// As that function.
+    /// Those of `make`, and [`Error::InvalidArgument`] if the buffer holds a value of another type.
     pub fn attachment<T: Any + Send + Sync>(&self, make: impl FnOnce() -> Result<T>) -> Result<&T> {
         let Some(pausable) = self.buffer.home.pausable() else { return self.buffer.extras().attachment(make) };
         let key = self.buffer.extras().key();
@@ -75,7 +77,7 @@ impl Extras {
         std::ptr::from_ref(self).addr()
     }
 
-    pub fn attachment<T: Any + Send + Sync>(&self, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+    fn attachment<T: Any + Send + Sync>(&self, make: impl FnOnce() -> Result<T>) -> Result<&T> {
         let value = match self.attachment.get() {
             Some(value) => value,
             None => {
@@ -90,11 +92,7 @@ impl Extras {
 impl Buffer {
     /// Holds off a pause of the buffer's tag, or fails if that is paused.
     pub(super) fn enter(&self, stay: Stay) -> Result<Option<Pass<'_>>> {
-        self.home.pausable().map(|pausable| pausable.enter(stay)).transpose()
-    }
-
-    pub(crate) fn is_pausable(&self) -> bool {
-        self.home.pausable().is_some()
+        self.home.executor().map_or(Ok(None), |executor| executor.enter(stay))
     }
 
     /// The part of the buffer that a copy names, if it lies inside, is committed and is not paused.
@@ -103,10 +101,15 @@ impl Buffer {
         let end = offset.checked_add(len).filter(|end| *end <= self.len());
         let end = end.ok_or(Error::OutOfRange { offset, len, buffer_len: self.len() })?;
         let pass = self.enter(stay)?;
-        if self.growth().is_some_and(|growth| !growth.committed.contains(offset..end)) {
+        if len > 0 && self.is_slab() {
+            return Err(Error::invalid(
+                "this is a slab of a paged cache: copy through its blocks, or lend it as a pointer",
+            ));
+        }
+        if self.growth().is_some_and(|growth| !growth.holds(offset..end)) {
             return Err(Error::NotCommitted { offset, len });
         }
-        let span = self.memory().map(|whole| Span { offset: whole.offset + offset, len, ..whole });
+        let span = self.memory().map(|whole| whole.part(offset, len));
         Ok(Lease { buffer: self, span, attachment: OnceLock::new(), _pass: pass })
     }
 
@@ -119,17 +122,17 @@ impl Buffer {
 
     /// Where it lies, if that holds for as long as it is borrowed, and all of it has memory.
     pub(crate) fn fixed_span(&self) -> Option<Span> {
-        let is_whole = self.growth().is_none_or(|growth| growth.committed.contains(0..self.len()));
+        let is_whole = !self.is_slab() && self.growth().is_none_or(|growth| growth.holds(0..self.len()));
         self.is_unused_at_home.store(false, Ordering::Relaxed);
-        (is_whole && !self.is_empty() && !self.is_pausable()).then_some(self.span)
+        (is_whole && !self.is_empty() && self.home.pausable().is_none()).then_some(self.span)
     }
 
     /// Where it lies now. Its tag is not paused.
-    fn memory(&self) -> Option<Span> {
+    pub(super) fn memory(&self) -> Option<Span> {
         let allocation = match (self.growth(), &self.home.origin) {
             (Some(Growth { storage: Storage::Pages(_), .. }), _) => self.span.allocation,
             _ if self.is_empty() => return None,
-            (Some(Growth { storage: Storage::Copied(storage, _), .. }), _) => storage.memory()?.allocation,
+            (Some(Growth { storage: Storage::Moving(movable), .. }), _) => movable.buffer.memory()?.allocation,
             (_, Origin::Split(whole)) => whole.memory()?.allocation,
             _ => self
                 .home

@@ -5,8 +5,10 @@ mod direct;
 mod growable;
 mod home;
 mod lease;
+mod moving;
 mod order;
 mod ranges;
+mod slab;
 mod split;
 mod staging;
 mod transfer;
@@ -21,6 +23,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 pub(crate) use copy::host_vec;
 pub(crate) use home::Home;
 pub use lease::Lease;
+pub(crate) use order::Access;
 pub use split::SplitError;
 pub use transfer::{Transfer, TransferError};
 
@@ -60,6 +63,7 @@ pub(crate) struct Extras {
     pub number: OnceLock<u64>,
     attachment: OnceLock<Box<dyn Any + Send + Sync>>,
     growth: Option<growable::Growth>,
+    is_slab: bool,
 }
 
 impl Buffer {
@@ -112,8 +116,7 @@ impl Buffer {
     /// # Ok::<(), highwater_core::Error>(())
     /// ```
     pub fn tag(&self) -> Option<String> {
-        let device = self.device();
-        (self.tag != TagId::NONE && device.is_ours()).then(|| device.ledger().tags.name(self.tag).to_string())
+        self.device().tag_name(self.tag).map(|name| name.to_string())
     }
 
     /// The address at which kernels see the first byte: a CUDA or HIP device pointer, a Vulkan

@@ -111,6 +111,11 @@ impl Buffer {
         self.copy_uses().into_iter().map(|used| used.stream).collect()
     }
 
+    /// Every stream that may use the buffer.
+    pub(crate) fn streams(&self) -> Vec<Stream> {
+        self.other_streams().into_iter().chain([self.stream().clone()]).collect()
+    }
+
     /// Says that what is queued on `stream` so far is the last to use the buffer there. Copies on other
     /// streams then wait for that much, and not for later work, until the buffer is next copied on
     /// `stream` or declared for it with [`use_on`](Self::use_on) or [`record_stream`](Self::record_stream).
@@ -153,7 +158,7 @@ impl Buffer {
 
     /// Makes `stream` wait for the uses that conflict with `access`, and notes the new one.
     ///
-    /// `Access::Write` needs the buffer borrowed exclusively.
+    /// `Access::Write` needs the buffer borrowed exclusively, unless all its copies are on the home stream.
     pub(crate) fn order(&self, stream: &Stream, access: Access) -> Result<()> {
         let is_home = stream == self.stream();
         if is_home {

@@ -7,7 +7,6 @@ use std::sync::atomic::Ordering;
 
 use super::Buffer;
 use super::home::{Home, Origin};
-use crate::driver::Span;
 use crate::execute::Stay;
 use crate::types::{Error, Result};
 
@@ -104,7 +103,7 @@ impl Buffer {
             _ => Home::new(&self.stream().clone(), Origin::Split(self)),
         };
         Ok(move |range: Range<u64>| {
-            let span = Span { offset: span.offset + range.start, len: range.end - range.start, ..span };
+            let span = span.part(range.start, range.end - range.start);
             let mut part = Self::unplaced(Arc::clone(&home), span, is_unused_at_home, tag);
             part.inherit(&uses);
             part

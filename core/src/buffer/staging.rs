@@ -189,7 +189,6 @@ impl StagedCopy {
 }
 
 fn spans(whole: Span, chunk_bytes: usize) -> impl Iterator<Item = Span> + Send {
-    let part =
-        move |done: u64| Span { offset: whole.offset + done, len: (whole.len - done).min(chunk_bytes as u64), ..whole };
+    let part = move |done: u64| whole.part(done, (whole.len - done).min(chunk_bytes as u64));
     (0..whole.len).step_by(chunk_bytes).map(part)
 }

@@ -36,6 +36,13 @@ pub struct Span {
     pub len: u64,
 }
 
+impl Span {
+    /// The `len` bytes from `offset` in this span.
+    pub(crate) fn part(self, offset: u64, len: u64) -> Self {
+        Self { offset: self.offset + offset, len, ..self }
+    }
+}
+
 /// The host side of an asynchronous copy. Its length is that of the device side.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PinnedSpan {

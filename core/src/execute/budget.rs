@@ -7,14 +7,14 @@ use super::Executor;
 use super::miss::{Failure, Scratch};
 use super::pressure::{Need, OnPressure};
 use crate::heap::Heap;
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, TagId};
 use crate::policy::Config;
 use crate::slots::Slots;
 use crate::sync::{LockedBy, lock};
 use crate::types::{Error, PoolFigures, Result};
 
 pub(crate) struct Budget {
-    pub(super) config: Config,
+    pub config: Config,
     /// The blocks to use instead, if the driver turns out not to map pages after all.
     pub(super) fallback: Option<Config>,
     /// The miss lock: held by the one thread that plans and grows, and taken before all others. It is never
@@ -76,6 +76,11 @@ impl Budget {
 }
 
 impl Executor {
+    /// The settings that hold where it turns out to have no pages.
+    pub fn config_on_blocks(&self) -> Config {
+        self.budget.fallback.unwrap_or(self.budget.config)
+    }
+
     /// What the whole pool holds from the driver.
     pub fn pools_held_bytes(&self) -> u64 {
         match self.budget.is_shared.load(Ordering::Relaxed) {
@@ -93,6 +98,24 @@ impl Executor {
                 self.budget.survey(|slot, heap| others += if slot == self.share { 0 } else { heap.held_bytes() });
             self.source.with(|heap, _| heap.set_limit(limit, others));
         }
+    }
+
+    /// What the heap may still take from the driver, as far as its limit and the device's reading show.
+    pub fn room_bytes(&self) -> u64 {
+        let available = self.device().supply().available_bytes();
+        let _miss = lock(&self.budget.miss);
+        self.take_share();
+        self.source.with(|heap, _| heap.room_bytes()).min(available.unwrap_or(u64::MAX))
+    }
+
+    /// That room and the idle memory, as a share of what the pool's buffers take.
+    pub fn free_share(&self) -> f64 {
+        let (room, mut allocated, mut held) = (self.room_bytes(), 0, 0);
+        self.budget.survey(|_, heap| {
+            allocated += heap.usage().allocated_bytes.min(heap.held_bytes());
+            held += heap.held_bytes();
+        });
+        (room + held - allocated) as f64 / allocated.max(1) as f64
     }
 
     /// The figures of the whole pool.
@@ -123,7 +146,7 @@ impl Executor {
             self.budget.is_shared.store(true, Ordering::Relaxed);
             Ok(())
         };
-        self.persist(Need::Room(0), attempt).map_err(|failure| match failure {
+        self.persist(Need::Room(0), TagId::NONE, attempt).map_err(|failure| match failure {
             Failure::Failed(error) => error,
             Failure::AboveLimit { excess_bytes } | Failure::Short { growth_bytes: excess_bytes } => Error::AboveLimit {
                 device: self.device().id().to_owned(),

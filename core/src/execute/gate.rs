@@ -2,7 +2,7 @@
 
 use std::sync::{Condvar, Mutex, PoisonError};
 
-use crate::sync::lock;
+use crate::sync::{is_awaited, lock};
 
 #[derive(Default)]
 pub(crate) struct Gate {
@@ -41,15 +41,18 @@ impl Gate {
         })
     }
 
-    /// Waits for the copies under way. False, with nothing done, if there is a lease.
-    pub(super) fn close(&self) -> bool {
+    /// Waits for the copies under way. It fails, with nothing done, if a pass might never be given back: a lease, or
+    /// a copy that may be waiting for this thread.
+    pub(super) fn close(&self) -> Result<(), Stay> {
         let mut state = lock(&self.state);
-        if state.passes[Stay::Lease as usize] > 0 {
-            return false;
+        match state.passes {
+            [_, leases] if leases > 0 => return Err(Stay::Lease),
+            [copies, _] if copies > 0 && is_awaited() => return Err(Stay::Copy),
+            _ => {}
         }
         state.is_closed = true;
         drop(self.emptied.wait_while(state, |state| state.passes != [0, 0]).unwrap_or_else(PoisonError::into_inner));
-        true
+        Ok(())
     }
 
     pub(super) fn open(&self) {

@@ -63,32 +63,55 @@ impl Executor {
 
     /// Puts memory behind `pages`, which are whole. `holder` is for the report.
     pub fn commit(&self, reservation: Reservation, pages: Range<u64>, holder: Holder) -> Result<()> {
+        let need = Need::Room(self.source.with(|heap, _| heap.growable_bytes_with(reservation.id, pages.clone())));
+        self.insist(need, holder, || self.try_commit(reservation, pages.clone()))
+    }
+
+    /// One attempt at that, which waits for no stream. The caller publishes.
+    pub fn try_commit(&self, reservation: Reservation, pages: Range<u64>) -> Result<(), Failure> {
         let (source, Reservation { id, page_bytes, .. }) = (&self.source, reservation);
-        let attempt = || {
-            source.poll_releases(1);
-            let _miss = lock(&self.budget.miss);
-            self.check_running()?;
-            self.take_share();
-            let (gaps, room) = source.with(|heap, _| (heap.unmapped_ranges(id, pages.clone()), heap.room_bytes()));
-            let growth_bytes = gaps.iter().map(|gap| gap.end - gap.start).sum();
-            let mapped =
-                if growth_bytes > room { Err(Refusal::Full) } else { source.map_growable(id, &gaps, page_bytes) };
-            if mapped.is_ok() {
-                source.with(|heap, ledger| heap.commit_pages(id, pages.clone(), ledger));
-            }
-            // When short, those that are there are left for the next stage, which then knows that it has helped.
-            if growth_bytes <= room {
-                self.device().keep_error(source.unmap_growables());
-            }
-            mapped.map_err(|refusal| Failure::of(refusal, growth_bytes))
-        };
-        let need = Need::Room(source.with(|heap, _| heap.growable_bytes_with(id, pages.clone())));
-        self.persist(need, attempt).map_err(|failure| self.explain(failure, holder))
+        source.poll_releases(1);
+        let _miss = lock(&self.budget.miss);
+        self.check_running()?;
+        self.take_share();
+        let (gaps, room) = source.with(|heap, _| (heap.unmapped_ranges(id, pages.clone()), heap.room_bytes()));
+        let growth_bytes = gaps.iter().map(|gap| gap.end - gap.start).sum();
+        let mapped = if growth_bytes > room { Err(Refusal::Full) } else { source.map_growable(id, &gaps, page_bytes) };
+        if mapped.is_ok() {
+            source.with(|heap, ledger| heap.commit_pages(id, pages, ledger));
+        }
+        // When short, those that are there are left for the next stage, which then knows that it has helped.
+        if growth_bytes <= room {
+            self.device().keep_error(source.unmap_growables());
+        }
+        mapped.map_err(|refusal| Failure::of(refusal, growth_bytes))
+    }
+
+    /// What could be committed without the pressure callback. `None` if the device has no figure.
+    pub fn committable_bytes(&self) -> Option<u64> {
+        let (supply, spare) = (self.device().supply(), self.spare());
+        let available = supply.reading.as_ref()?.available_bytes.and(supply.available_bytes())?;
+        let _miss = lock(&self.budget.miss);
+        self.take_share();
+        let (room, idle) = self.source.with(|heap, _| (heap.room_bytes(), heap.trimmable_bytes()));
+        Some(room.min(available + spare.other_pools_bytes) + idle + spare.within_pool_bytes)
     }
 
     /// Gives `pages` back, once `streams` have finished what is queued on them now. It does not wait for that.
     /// If the buffer `is_dropped`, its addresses go too.
     pub fn release(&self, reservation: Reservation, pages: Range<u64>, streams: Vec<Stream>, is_dropped: bool) {
+        self.release_unpublished(reservation, pages, streams, is_dropped);
+        self.publish();
+    }
+
+    /// The same, for a caller that holds a lock of its own, and publishes later.
+    pub fn release_unpublished(
+        &self,
+        reservation: Reservation,
+        pages: Range<u64>,
+        streams: Vec<Stream>,
+        is_dropped: bool,
+    ) {
         let saved = self.pausable.as_ref().map(|pausable| {
             (pausable, self.source.with(|heap, _| heap.growable_addresses(reservation.id, pages.clone())))
         });
@@ -100,10 +123,8 @@ impl Executor {
             self.source.with(|heap, _| heap.drop_growable(reservation.id));
         }
         self.source.poll_releases(1);
-        let miss = lock(&self.budget.miss);
+        let _miss = lock(&self.budget.miss);
         self.device().keep_error(self.source.unmap_growables());
-        drop(miss);
-        self.publish();
     }
 
     /// Unmaps the released pages whose last use is over, or all of them if it `may_wait`. The caller holds no lock.

@@ -24,7 +24,7 @@ pub(super) struct Scratch {
 }
 
 /// Why a miss was not served.
-pub(super) enum Failure {
+pub(crate) enum Failure {
     /// It would take this much more from the driver than the pool holds.
     Short {
         growth_bytes: u64,
@@ -81,15 +81,15 @@ impl Executor {
     #[cold]
     pub fn alloc_slowly(&self, owner: Owner, bytes: u64, holder: Holder) -> Result<Allocation> {
         let attempt = || self.serve(owner, bytes, |scratch| self.hand_out(scratch, owner, bytes, holder));
-        self.persist(Need::Range(bytes), attempt).map_err(|failure| self.explain(failure, holder))
+        self.insist(Need::Range(bytes), holder, attempt)
     }
 
     /// An allocation that the caller can do without: nothing outside the heap is given up for it, and no failure
     /// is counted.
-    pub fn alloc_if_room(&self, owner: Owner, bytes: u64, holder: Holder) -> Option<Allocation> {
+    pub fn alloc_if_room(&self, owner: Owner, bytes: u64, holder: Holder) -> Result<Allocation, Failure> {
         let served = self.serve(owner, bytes, |scratch| self.hand_out(scratch, owner, bytes, holder));
         self.publish();
-        served.ok()
+        served
     }
 
     /// Makes the claimed pieces a buffer's. `None` if they need a view, and there are no addresses for it.
@@ -113,9 +113,9 @@ impl Executor {
         };
         Ok(Some(source.with(|heap, ledger| {
             let (span, is_finished) = match place {
-                Place::Range(id) => heap.hand_out(id, owner.arena, holder.requested_bytes),
+                Place::Range(id) => heap.hand_out(id, owner.arena, holder),
                 Place::View(view) => {
-                    let handed = heap.hand_out_view(view, pieces, owner.arena, holder.requested_bytes);
+                    let handed = heap.hand_out_view(view, pieces, owner.arena, holder);
                     heap.announce_view(view, true, holder.stream, ledger);
                     handed
                 }
@@ -149,7 +149,7 @@ impl Executor {
         served
     }
 
-    pub(super) fn explain(&self, failure: Failure, holder: Holder) -> Error {
+    pub fn explain(&self, failure: Failure, holder: Holder) -> Error {
         match failure {
             Failure::Short { growth_bytes } | Failure::AboveLimit { excess_bytes: growth_bytes } => {
                 self.device().out_of_memory(holder, Some(self.figures(growth_bytes)))

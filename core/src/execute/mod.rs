@@ -14,8 +14,9 @@ use std::sync::{Arc, Weak};
 pub(crate) use budget::Budget;
 pub(crate) use gate::{Pass, Stay};
 pub(crate) use growable::Reservation;
+pub(crate) use miss::Failure;
 pub(crate) use pause::Pausable;
-pub(crate) use pressure::OnPressure;
+pub(crate) use pressure::{Need, OnPressure};
 
 use crate::device::{Device, Stream};
 use crate::driver::Span;
@@ -73,7 +74,7 @@ impl Executor {
     ) -> Option<Allocation> {
         let (heap, ledger) = self.source.heap.open(guard);
         let id = heap.claim_quickly(owner, bytes)?;
-        let (span, is_finished) = heap.hand_out(id, owner.arena, holder.requested_bytes);
+        let (span, is_finished) = heap.hand_out(id, owner.arena, holder);
         ledger.allocate(bytes, holder);
         if ledger.feed.is_on() {
             ledger.announce(Action::Allocate, heap.extent(id), holder);
@@ -141,7 +142,7 @@ impl Executor {
     }
 
     /// Delivers what changed. The caller holds no lock.
-    fn publish(&self) {
+    pub fn publish(&self) {
         self.device().publish(self.source.heap.lock());
     }
 }

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::Executor;
 use super::gate::{Gate, Pass, Stay};
@@ -11,14 +11,14 @@ use super::pressure::Need;
 use crate::driver::{RawAllocation, Span};
 use crate::heap::{Heap, Place};
 use crate::ledger::{Holder, Refusal, TagId};
-use crate::sync::lock;
+use crate::sync::{is_awaited, lock, try_lock};
 use crate::types::{Error, Result};
 
 pub(crate) struct Pausable {
     tag: TagId,
     name: String,
     gate: Gate,
-    /// Held through a pause or a resume, and taken before the miss lock. Nothing else waits for it.
+    /// Held through a pause or a resume, and taken before the miss lock.
     transition: Mutex<Uploads>,
     /// The contents of a paused tag, by the address of their extent.
     saved: Mutex<HashMap<u64, Arc<Vec<u8>>>>,
@@ -42,8 +42,12 @@ impl Pausable {
         Error::Paused { tag: self.name.clone() }
     }
 
-    pub fn enter(&self, stay: Stay) -> Result<Pass<'_>> {
-        self.gate.enter(stay).ok_or_else(|| self.error())
+    /// Whoever has the lock may be waiting for the device's queue, so a thread that holds that does not wait here.
+    fn begin_transition(&self) -> Result<MutexGuard<'_, Uploads>> {
+        match is_awaited() {
+            true => try_lock(&self.transition).ok_or_else(|| Error::Busy { tag: self.name.clone() }),
+            false => Ok(lock(&self.transition)),
+        }
     }
 
     pub(super) fn discard(&self, address: u64) {
@@ -52,6 +56,11 @@ impl Pausable {
 }
 
 impl Executor {
+    /// Holds off a pause, or fails if the heap is paused. `None` if it cannot be.
+    pub fn enter(&self, stay: Stay) -> Result<Option<Pass<'_>>> {
+        self.pausable.as_ref().map(|pausable| pausable.gate.enter(stay).ok_or_else(|| pausable.error())).transpose()
+    }
+
     pub(super) fn check_running(&self) -> Result<()> {
         match &self.pausable {
             Some(pausable) if self.is_paused() => Err(pausable.error()),
@@ -83,11 +92,12 @@ impl Executor {
     /// contents are kept.
     pub fn pause(&self, read: Option<&dyn Fn(Span) -> Result<Vec<u8>>>) -> Result<()> {
         let Some(pausable) = &self.pausable else { return Ok(()) };
-        let mut transition = lock(&pausable.transition);
+        let mut transition = pausable.begin_transition()?;
         if !self.source.with(|heap, _| heap.is_paused()) {
-            if !pausable.gate.close() {
-                return Err(Error::Lent { tag: pausable.name.clone() });
-            }
+            pausable.gate.close().map_err(|stay| match stay {
+                Stay::Lease => Error::Lent { tag: pausable.name.clone() },
+                Stay::Copy => Error::Busy { tag: pausable.name.clone() },
+            })?;
             self.set_frozen(true);
             let saved = self.save(pausable.tag, read).inspect_err(|_| {
                 self.set_frozen(false);
@@ -128,7 +138,7 @@ impl Executor {
     pub fn resume(&self, write: &dyn Fn(Span, &[u8]) -> Result<()>) -> Result<()> {
         let Some(pausable) = &self.pausable else { return Ok(()) };
         let attempt = || {
-            let uploads = &mut *lock(&pausable.transition);
+            let uploads = &mut *pausable.begin_transition()?;
             if !self.source.with(|heap, _| heap.is_paused()) {
                 return Ok(());
             }
@@ -145,7 +155,7 @@ impl Executor {
         };
         let requested_bytes = self.source.with(|heap, _| heap.usage().allocated_bytes);
         let holder = Holder { requested_bytes, tag: pausable.tag, stream: 0, site: None };
-        self.persist(Need::Room(requested_bytes), attempt).map_err(|failure| self.explain(failure, holder))
+        self.insist(Need::Room(requested_bytes), holder, attempt)
     }
 
     fn forget_idle(&self) {

@@ -10,7 +10,7 @@ use std::thread::{self, ThreadId};
 
 use super::Executor;
 use super::miss::Failure;
-use crate::ledger::Cache;
+use crate::ledger::{Cache, Holder, TagId};
 use crate::plan::Spare;
 use crate::sync::lock;
 use crate::types::Result;
@@ -19,7 +19,8 @@ use crate::types::Result;
 /// of a page, shows only with the last.
 const MAX_FRUITLESS_CALLS: u32 = 1000;
 
-type Callback = Arc<dyn Fn(u64) -> bool + Send + Sync>;
+/// It is given the bytes that are missing, and the tag that asks for them.
+type Callback = Arc<dyn Fn(u64, TagId) -> bool + Send + Sync>;
 
 #[derive(Default)]
 pub(crate) struct OnPressure {
@@ -40,11 +41,11 @@ impl OnPressure {
     }
 
     /// Returns whether there is a callback, and it has freed something.
-    fn call(&self, shortfall_bytes: u64) -> bool {
+    fn call(&self, shortfall_bytes: u64, tag: TagId) -> bool {
         let Some(callback) = self.callback() else { return false };
         lock(&self.callers).push(thread::current().id());
         let _call = Call(self);
-        callback(shortfall_bytes)
+        callback(shortfall_bytes, tag)
     }
 }
 
@@ -59,7 +60,7 @@ impl Drop for Call<'_> {
 
 /// What a call is after, with its size.
 #[derive(Clone, Copy)]
-pub(super) enum Need {
+pub(crate) enum Need {
     /// A place in the heap, whose plans use its own idle memory.
     Range(u64),
     /// New memory from the driver, for which the heap's idle memory must go too.
@@ -75,8 +76,18 @@ enum Stage {
 }
 
 impl Executor {
+    /// Like [`Self::persist`], and reports a failure as `holder`'s.
+    pub fn insist<T>(&self, need: Need, holder: Holder, attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
+        self.persist(need, holder.tag, attempt).map_err(|failure| self.explain(failure, holder))
+    }
+
     /// Runs `attempt`, which leaves no lock held, until it succeeds or no more room can be made.
-    pub(super) fn persist<T>(&self, need: Need, mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T, Failure> {
+    pub(super) fn persist<T>(
+        &self,
+        need: Need,
+        tag: TagId,
+        mut attempt: impl FnMut() -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
         let (mut stage, mut fruitless_calls) = (Stage::Finished, 0);
         loop {
             let result = attempt();
@@ -106,7 +117,7 @@ impl Executor {
                     Stage::Callback => {
                         let (on_pressure, before) = (self.budget.on_pressure.upgrade(), self.device().stats());
                         if fruitless_calls == MAX_FRUITLESS_CALLS
-                            || !on_pressure.is_some_and(|on| on.call(shortfall_bytes))
+                            || !on_pressure.is_some_and(|on| on.call(shortfall_bytes, tag))
                         {
                             return result;
                         }

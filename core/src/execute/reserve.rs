@@ -11,8 +11,7 @@ use crate::types::Result;
 impl Executor {
     /// Makes sure that the owner has `bytes` idle, in as few buffers as the device's size cap allows.
     pub fn reserve(&self, owner: Owner, bytes: u64, holder: Holder) -> Result<()> {
-        self.persist(Need::Range(bytes), || self.claim_ahead(owner, bytes))
-            .map_err(|failure| self.explain(failure, holder))
+        self.insist(Need::Range(bytes), holder, || self.claim_ahead(owner, bytes))
     }
 
     fn claim_ahead(&self, owner: Owner, bytes: u64) -> Result<(), Failure> {

@@ -26,7 +26,7 @@ impl Executor {
 
     /// The caller holds no lock. What is left idle goes to the asker's arena. Unless it `may_wait`, only memory whose
     /// last use is over goes back, and blocks only if freeing them waits for no stream.
-    pub(super) fn release_idle(&self, asker: ArenaId, may_wait: bool) -> Result<()> {
+    pub fn release_idle(&self, asker: ArenaId, may_wait: bool) -> Result<()> {
         let source = &self.source;
         let waited = if may_wait { source.wait() } else { Ok(()) };
         let miss = lock(&self.budget.miss);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Heap, Owner, Segment};
+use super::{Heap, Owner, Place, Segment};
 use crate::driver::RawAllocation;
 use crate::ledger::Extent;
 use crate::policy::Part;
@@ -96,6 +96,15 @@ impl Heap {
 
     pub fn idle_block_bytes(&self) -> u64 {
         self.blocks.idle_bytes
+    }
+
+    /// The size of a live buffer's block, or 0 if another buffer is in it too.
+    pub fn own_block_bytes(&self, place: Place) -> u64 {
+        let (Place::Range(id), Backing::Blocks) = (place, self.config.backing) else { return 0 };
+        let segment = &self.segments[self.tlsf[id].segment.0];
+        let is_alone =
+            self.tlsf.rightwards(segment.first).all(|other| other == id || self.tlsf[other].state == State::Free);
+        if is_alone { segment.extent.bytes } else { 0 }
     }
 
     pub fn persistent_block_bytes(&self) -> u64 {

@@ -31,7 +31,7 @@ pub(super) struct Growable {
     /// That of one page, whose size it gives.
     pub holder: Holder,
     pub pages: BTreeMap<u64, (RawPage, PageState)>,
-    live_bytes: u64,
+    pub live_bytes: u64,
     is_dropped: bool,
 }
 

@@ -27,7 +27,7 @@ pub use survey::Run;
 pub use views::{PageRun, View, ViewId};
 
 use crate::driver::{RawAllocation, Span};
-use crate::ledger::Extent;
+use crate::ledger::{Extent, Holder};
 use crate::policy::{Config, GrowthPolicy, Part, WARM_LOOK};
 use crate::slots::Slots;
 use crate::tlsf::{ListId, Node, NodeId, SegmentId, State, Tlsf};
@@ -196,10 +196,11 @@ impl Heap {
 
     /// Makes a claimed range a buffer's. Returns whether its earlier uses are known to be over.
     #[inline]
-    pub fn hand_out(&mut self, id: NodeId, arena: ArenaId, requested_bytes: u64) -> (Span, bool) {
-        let node = &mut self.tlsf[id];
+    pub fn hand_out(&mut self, id: NodeId, arena: ArenaId, holder: Holder) -> (Span, bool) {
+        let (node, requested_bytes) = (&mut self.tlsf[id], holder.requested_bytes);
         let is_finished = self.arenas.has_finished(arena, node.mark);
         (node.state, node.mark, node.list) = (State::Live, requested_bytes, arena.like(node.list));
+        node.tag = holder.tag.0;
         let Node { offset, bytes, segment, .. } = *node;
         self.count_allocation(bytes);
         (Span { allocation: self.segments[segment.0].allocation, offset, len: requested_bytes }, is_finished)

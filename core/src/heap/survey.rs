@@ -3,7 +3,7 @@
 use super::arenas::part_of;
 use super::growables::PageState;
 use super::{ArenaId, Heap};
-use crate::ledger::{Extent, Holding, Inventory, Ledger};
+use crate::ledger::{Extent, Holding, Inventory, Ledger, TagId};
 use crate::policy::Part;
 use crate::sync::{Guard, LockedBy};
 use crate::tlsf::{Node, NodeId, State};
@@ -55,6 +55,14 @@ impl Heap {
 
     pub fn idle_bytes(&self) -> u64 {
         self.usage.reserved_bytes - self.usage.allocated_bytes - self.usage.awaiting_bytes
+    }
+
+    /// What the buffers of `tag` take.
+    pub fn tagged_bytes(&self, tag: TagId) -> u64 {
+        let nodes = self.segments.iter().flat_map(|(_, segment)| self.tlsf.rightwards(segment.first));
+        let ranges = nodes.map(|id| &self.tlsf[id]).filter(|node| node.state == State::Live && node.tag == tag.0);
+        let growables = self.growables.iter().filter(|(_, growable)| growable.holder.tag == tag);
+        ranges.map(|node| node.bytes).chain(growables.map(|(_, growable)| growable.live_bytes)).sum()
     }
 
     pub fn figures(&self, growth_bytes: u64) -> PoolFigures {

@@ -7,7 +7,7 @@ use std::collections::{HashMap, VecDeque};
 
 use super::{ArenaId, Heap};
 use crate::driver::{RawAllocation, RawPage, Span};
-use crate::ledger::{Extent, Ledger};
+use crate::ledger::{Extent, Holder, Ledger};
 use crate::slots::Slots;
 use crate::tlsf::{NodeId, SegmentId, State};
 
@@ -155,12 +155,12 @@ impl Heap {
         id: ViewId,
         pieces: &[NodeId],
         arena: ArenaId,
-        requested_bytes: u64,
+        Holder { requested_bytes, tag, .. }: Holder,
     ) -> (Span, bool) {
         let is_finished = pieces.iter().all(|&piece| self.is_finished(piece));
         for &piece in pieces {
             let node = &mut self.tlsf[piece];
-            (node.state, node.list) = (State::Live, arena.like(node.list));
+            (node.state, node.list, node.tag) = (State::Live, arena.like(node.list), tag.0);
         }
         let bytes = pieces.iter().map(|&piece| self.tlsf[piece].bytes).sum();
         self.count_allocation(bytes);

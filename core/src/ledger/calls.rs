@@ -7,6 +7,10 @@ use crate::device::Device;
 use crate::driver::{PinnedApi, RawAllocation, RawPinned};
 use crate::types::{DriverErrorKind, DriverResult, Error, Result};
 
+/// Small allocations on a device that overcommits share one reading until they add up to this. A reading takes as
+/// long as hundreds of them.
+const UNCHECKED_BYTES: u64 = 1 << 20;
+
 /// Why memory was not handed out.
 #[derive(Debug)]
 pub(crate) enum Refusal {
@@ -40,6 +44,24 @@ impl Device {
         counts.driver_calls += 1;
         counts.leaked_bytes += if result.is_ok() { 0 } else { bytes };
         result.map_err(|error| self.error(error))
+    }
+
+    /// Refuses `bytes` more in place of a device that would grant them, and have the process killed for using them.
+    pub(crate) fn check_commitment(&self, bytes: u64) -> Result<(), Refusal> {
+        if bytes == 0 || !self.properties().overcommits {
+            return Ok(());
+        }
+        let is_covered = {
+            let vouched = &mut self.ledger().vouched_bytes;
+            let is_covered = bytes < *vouched;
+            *vouched = vouched.saturating_sub(bytes);
+            is_covered
+        };
+        if !is_covered && let Some(available) = self.memory().ok().and_then(|reading| reading.available_bytes) {
+            let left = available.checked_sub(bytes).ok_or(Refusal::Full)?;
+            self.ledger().vouched_bytes = left.min(UNCHECKED_BYTES);
+        }
+        Ok(())
     }
 
     /// Runs `alloc` if the driver allows one more allocation.
@@ -94,6 +116,7 @@ impl Device {
     pub(crate) fn driver_pin(&self, bytes: u64) -> Result<(RawPinned, NonNull<u8>), Refusal> {
         let api = self.pinned_api()?;
         let len = isize::try_from(bytes).map_err(|_| Refusal::Full)?.unsigned_abs();
+        self.check_commitment(bytes)?;
         // SAFETY: empty buffers never get here.
         let (raw, pointer) = self.in_slot(|| unsafe { api.alloc_pinned(bytes) })?;
         // SAFETY: the allocation is new, and valid for writes of `len` bytes.

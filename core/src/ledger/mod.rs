@@ -105,6 +105,8 @@ pub(crate) struct Ledger {
     pub pools: Slots<Arc<dyn Inventory>>,
     pub caches: Slots<Weak<dyn Cache>>,
     next_address: u64,
+    /// What may still be taken on the strength of the last reading, from a device that overcommits.
+    vouched_bytes: u64,
 }
 
 impl Ledger {
@@ -129,6 +131,7 @@ impl Ledger {
             pools: Slots::default(),
             caches: Slots::default(),
             next_address: 1 << 32,
+            vouched_bytes: 0,
         }
     }
 

@@ -7,7 +7,7 @@ use crate::device::Device;
 use crate::types::TagStats;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct TagId(u32);
+pub(crate) struct TagId(pub u32);
 
 impl TagId {
     pub const NONE: Self = Self(0);
@@ -83,6 +83,10 @@ impl Device {
     /// A device remembers each tag for good, so name kinds of use, not single requests.
     pub fn tags(&self) -> Vec<TagStats> {
         self.ledger().tags.stats()
+    }
+
+    pub(crate) fn tag_name(&self, id: TagId) -> Option<Arc<str>> {
+        (id != TagId::NONE && self.is_ours()).then(|| Arc::clone(self.ledger().tags.name(id)))
     }
 
     pub(crate) fn tag_id(&self, name: &str) -> TagId {

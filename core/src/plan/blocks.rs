@@ -11,9 +11,7 @@ pub fn plan(heap: &Heap, miss: &Miss) -> Plan {
     let is_short = bytes > room || miss.refused_bytes.is_some();
     let planned = |step| Plan { step, is_short };
 
-    if (is_short || miss.is_crowded(heap))
-        && let Some(step) = steal_one(heap, miss)
-    {
+    if is_short && let Some(step) = steal_one(heap, miss) {
         return planned(step);
     }
     // Trying would give up the reserve, and still fail.

@@ -33,6 +33,8 @@ pub struct Forecast {
     /// What the pool would have had to hold, if something was in the way.
     pub needed_bytes: Option<u64>,
     pub grows: bool,
+    /// How much less the driver would have available, if it says.
+    pub taken_bytes: u64,
     /// What the driver's cap on allocations keeps out.
     pub refused_bytes: u64,
     /// What was given up to make room.
@@ -50,13 +52,15 @@ struct Trial<'a> {
 
 /// Allocates `sizes` in `copy`. Whatever is in the way is raised by what is missing, to find the total.
 pub fn forecast(copy: Heap, driver: Driver, spare: &dyn Fn() -> Spare, owner: Owner, sizes: &[u64]) -> Forecast {
+    let before = driver.available_bytes;
     let mut trial = Trial { spare, heap: copy, driver, granule_room_bytes: 0, forecast: Forecast::default() };
     for &bytes in sizes {
         if trial.heap.claim_quickly(owner, bytes).is_some() || trial.serve(owner, bytes) {
             trial.heap.count_allocation(bytes);
         }
     }
-    trial.forecast
+    let fall = before.zip(trial.driver.available_bytes).map(|(before, after)| before.saturating_sub(after));
+    Forecast { taken_bytes: fall.unwrap_or(0), ..trial.forecast }
 }
 
 impl Trial<'_> {

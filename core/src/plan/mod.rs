@@ -5,7 +5,7 @@
 //!
 //! 1. an idle range that the stream freed, or whose last use has finished;
 //! 2. several such ranges side by side, or new memory, as the growth policy says;
-//! 3. a busy stream's memory, with a wait on the device;
+//! 3. if memory is short, a busy stream's, with a wait on the device;
 //! 4. a wait on the host, where memory must go back to the driver or change its address.
 
 mod blocks;
@@ -148,12 +148,6 @@ impl Miss {
 
     fn may_transfer_freely(&self) -> bool {
         self.transfers < OPTIONAL_TRANSFERS
-    }
-
-    fn is_crowded(&self, heap: &Heap) -> bool {
-        let usage = heap.usage();
-        self.may_transfer_freely()
-            && heap.policy.is_crowded(heap.config(), usage.allocated_bytes + self.bytes, usage.reserved_bytes)
     }
 
     fn may_wait(&self, heap: &Heap) -> bool {

@@ -39,14 +39,9 @@ pub fn plan(heap: &Heap, miss: &Miss, spare: &mut Vec<Slice>) -> Plan {
     {
         return planned(step);
     }
-    if (must_reuse || (miss.is_crowded(heap) && (grows || heap.policy.is_churning())))
-        && let Some(step) =
-            steal_one(heap, miss).or_else(|| steal_several(heap, miss, must_reuse).filter(|_| can_alias))
-    {
-        return planned(step);
-    }
     if must_reuse {
-        if let Some(step) = take_any(heap, miss) {
+        let stolen = steal_one(heap, miss).or_else(|| steal_several(heap, miss).filter(|_| can_alias));
+        if let Some(step) = stolen.or_else(|| take_any(heap, miss)) {
             return planned(step);
         } else if heap.can_merge(miss.owner) {
             return planned(Step::Merge);
@@ -164,21 +159,16 @@ fn take_pages(heap: &Heap, miss: &Miss) -> Option<Step> {
     Some(Step::TakePages(pieces::front_pages(heap, slice, miss.bytes)))
 }
 
-/// A busy stream's largest ranges, to be stitched. When short, twice as many each time, until none is left.
-fn steal_several(heap: &Heap, miss: &Miss, is_short: bool) -> Option<Step> {
-    let (tlsf, page) = (heap.tlsf(), heap.config().granule_bytes);
+/// A busy stream's largest ranges, to be stitched: twice as many each time, until none is left.
+fn steal_several(heap: &Heap, miss: &Miss) -> Option<Step> {
+    let tlsf = heap.tlsf();
     let count = if heap.policy.is_churning() { MISS_LOOK } else { 1 } << miss.transfers.min(20);
-    // A range of two pages' size has at least one whole page.
-    let is_worthwhile = |id: &NodeId| is_short || heap.policy.is_churning() || tlsf[*id].bytes >= 2 * page;
     let idle = heap.best_victim(miss.owner.arena).and_then(|victim| {
         let [_, common, persistent] = victim.lists();
-        let ranges = pieces::largest_first(heap, [common, persistent]).take_while(is_worthwhile);
+        let ranges = pieces::largest_first(heap, [common, persistent]).take(count);
         let slice = |range| Slice { range, start: tlsf[range].offset, end: tlsf[range].end() };
-        let slices: Vec<_> = ranges.take(count).map(slice).collect();
+        let slices: Vec<_> = ranges.map(slice).collect();
         (!slices.is_empty()).then_some(Step::Steal { victim, slices })
     });
-    idle.or_else(|| {
-        let found = heap.awaiting().take(MISS_LOOK).find(|(_, buffer)| buffer.ranges.iter().any(is_worthwhile));
-        found.map(|(id, _)| Step::StealAwaiting(id))
-    })
+    idle.or_else(|| heap.awaiting().next().map(|(id, _)| Step::StealAwaiting(id)))
 }

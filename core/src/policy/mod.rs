@@ -24,8 +24,8 @@ pub const BUSY_STREAMS_POLLED: usize = 8;
 /// that some of those ranges are finished, and holds more events.
 pub const FENCES_PER_STREAM: usize = 4;
 
-/// How often one miss takes memory from another stream or part while it could grow instead. More
-/// stays tighter, and adds more waits between streams.
+/// How often one miss takes pages from the other part while it could grow instead. More stays
+/// tighter, and makes the worst miss slower.
 pub const OPTIONAL_TRANSFERS: u32 = 16;
 
 /// How often one miss waits on the host, since other threads can keep streams busy for ever. More fails less
@@ -39,20 +39,6 @@ pub const OWN_FIRST_FROM_PAGES: u64 = 8;
 /// Streams put their idle pages together when the live bytes have fallen to this fraction. A lower divisor
 /// packs closer, and records more events.
 pub const REGROUP_DIVISOR: u64 = 2;
-
-/// Past this share of its peak, a pool takes memory from busy streams, which makes the asking stream
-/// wait on the device. Higher keeps streams independent for longer, and leaves less to other processes.
-const CROWDED_PERCENT: u64 = 150;
-
-/// A pool below this fraction of its ceiling, and this size, is never crowded: it starves nobody.
-/// Lower keeps small jobs tighter, and ties their streams together.
-const ROOMY_DIVISOR: u64 = 16;
-const ROOMY_BYTES: u64 = 8 << 30;
-
-/// Nor is one below this multiple of its peak and this fraction of its ceiling, as when a few streams take
-/// turns with one large buffer. It trades the same.
-const SPREAD_FACTOR: u64 = 3;
-const SPREAD_DIVISOR: u64 = 4;
 
 /// A buffer below this many of the smallest pages is never stitched, nor is a range below twice that
 /// used as a piece, while the pool is near its peak. Lower is tighter, and makes more views.
@@ -191,15 +177,6 @@ impl GrowthPolicy {
             u64::MAX
         };
     }
-
-    /// Whether to take memory from a busy stream, though there is room to grow.
-    pub fn is_crowded(&self, config: &Config, allocated: u64, reserved: u64) -> bool {
-        let roomy = (config.ceiling_bytes / ROOMY_DIVISOR).min(ROOMY_BYTES);
-        let peak = self.peak_bytes.max(allocated);
-        let spread = (peak * SPREAD_FACTOR).min(config.ceiling_bytes / SPREAD_DIVISOR);
-        // To wait for the whole device is to wait for any collective, which may be waiting for the asker.
-        !config.fences_whole_device && reserved >= percent(peak, CROWDED_PERCENT).max(roomy).max(spread)
-    }
 }
 
 /// Blocks.
@@ -286,7 +263,7 @@ impl GrowthPolicy {
         }
     }
 
-    /// Whether views have proved so dear that a wait on the device is the lesser evil.
+    /// Whether views have proved so dear that a pool which is short should take many of a busy stream's ranges at once.
     pub fn is_churning(&self) -> bool {
         self.dear_view_bytes() > 0
     }

@@ -35,6 +35,11 @@ const SMALL_BYTES: u64 = MIB;
 /// itself on buffers of one size. A higher divisor wastes less, and calls the driver more.
 const PERSISTENT_DIVISOR: u64 = 32;
 
+/// A paged cache's slab grows to this many times its usual size, so as to leave no more than this fraction of its block
+/// unused. More wastes less on rounding, and more on slabs that are nearly empty.
+const MAX_SLAB_FACTOR: u64 = 8;
+const SLAB_WASTE_DIVISOR: u64 = 64;
+
 /// Long-lived buffers are kept apart from the rest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
@@ -119,6 +124,19 @@ impl Config {
             && self.unit_bytes < self.granule_bytes
             && bytes <= self.granule_bytes / 2;
         if is_exact { bytes } else { bytes.next_multiple_of(self.granule_bytes) }.min(self.max_block_bytes)
+    }
+
+    /// How many of a paged cache's blocks, of `bytes` each, share a slab. Slabs that fill the ceiling take up to half of
+    /// the driver's allocations.
+    pub fn slab_blocks(&self, bytes: u64, max_allocations: Option<u64>) -> u64 {
+        let target = self.unit_bytes.max(max_allocations.map_or(0, |max| 2 * self.ceiling_bytes / max.max(1)));
+        let blocks_in = |slab_bytes: u64| (slab_bytes.min(self.max_block_bytes) / bytes).max(1);
+        let counts = (blocks_in(target)..=blocks_in(MAX_SLAB_FACTOR * target.max(bytes))).take(super::MISS_LOOK);
+        let waste = |count: &u64| {
+            let taken = self.block_bytes(Part::Common, count * bytes, 0);
+            taken.saturating_sub(count * bytes) / (taken / SLAB_WASTE_DIVISOR).max(1)
+        };
+        counts.min_by_key(waste).unwrap_or(1)
     }
 
     /// The block to ask for, if there is room, when a buffer of `bytes` needs one.

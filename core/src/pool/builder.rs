@@ -42,7 +42,7 @@ impl PoolBuilder {
             unit_bytes: None,
             pinned_limit_bytes: None,
             max_margin: None,
-            may_overcommit: true,
+            may_overcommit: false,
             fences_whole_device: false,
         }
     }
@@ -110,14 +110,14 @@ impl PoolBuilder {
     }
 
     /// Sets whether the pool may grow by more than the device has available, where the device
-    /// [overcommits](crate::backend::Properties::overcommits), as the CPU does. By default it may.
+    /// [overcommits](crate::backend::Properties::overcommits), as the CPU does. By default it may not:
+    /// such an allocation runs out of memory, where writing to it could have had the process killed.
     ///
-    /// If it may not, such an allocation runs out of memory, where writing to it could have had the process killed.
-    /// The CPU's figure leaves out swap, and counts memory only once it has been written.
+    /// Allow it for buffers that are mostly never written, or to use swap, which the CPU's figure leaves out.
     ///
     /// ```
     /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
-    /// let careful = highwater_core::Pool::builder(&dev).overcommit(false).build()?;
+    /// let sparse = highwater_core::Pool::builder(&dev).overcommit(true).build()?;
     /// # Ok::<(), highwater_core::Error>(())
     /// ```
     pub fn overcommit(mut self, is_allowed: bool) -> Self {
@@ -129,8 +129,8 @@ impl PoolBuilder {
     /// before it goes to another stream or back to the driver. Its home stream still reuses it at once.
     ///
     /// That suits programs written for PyTorch's allocator, which may read a buffer on a stream that they never declare.
-    /// Streams then share memory later, and wait for one another only when the pool is short. That takes an event for the
-    /// whole device, which CUDA has from driver 555. Without one, they share only when the pool is short, after a wait on
+    /// Streams then share memory later. That takes an event for the whole device, which Vulkan has, and CUDA from
+    /// driver 555. Without one, they share only when the pool is short, after a wait on
     /// the host.
     ///
     /// ```

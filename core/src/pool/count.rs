@@ -10,9 +10,10 @@ impl Pool {
     /// The largest number of units, each of them buffers of the sizes in `unit`, that this handle can allocate after
     /// buffers of the sizes in `fixed`, with `headroom_bytes` still to be had.
     ///
-    /// It asks [`will_fit`](Self::will_fit), and so counts what that does. It gives `Some(0)` too if even the fixed
-    /// buffers do not fit, and `None` if the device has no reading to tell by. For a [growable](Self::growable) buffer,
-    /// give its size in whole [pages](Self::page_bytes).
+    /// It is the largest count for which [`will_fit`](Self::will_fit) says yes, so a CUDA context that is still to come
+    /// counts at its largest. It gives `Some(0)` too if even the fixed buffers do not fit, and `None` if the device has no
+    /// reading to tell by. For a [growable](Self::growable) buffer, give its size in whole [pages](Self::page_bytes), or
+    /// in multiples of 2 MiB if there are none.
     ///
     /// ```
     /// # let dev = highwater_core::sim::Sim::new(80 << 30).device().clone();
@@ -40,7 +41,7 @@ impl Pool {
         let headroom = (0..headroom_bytes.div_ceil(cap)).map(|index| cap.min(headroom_bytes - index * cap));
         let fit = |count: u64| {
             let units = unit.iter().copied().cycle().take(count as usize * unit.len());
-            self.will_fit(&fixed.iter().copied().chain(units).chain(headroom.clone()).collect::<Vec<_>>())
+            self.outlook(&fixed.iter().copied().chain(units).chain(headroom.clone()).collect::<Vec<_>>(), None).fit
         };
         let most = (MAX_BUFFERS / unit.len() as u64).max(1);
         // Doubling, until some count is known to be too many, and then halving.

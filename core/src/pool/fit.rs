@@ -2,6 +2,7 @@
 
 use super::Pool;
 use crate::plan::{Driver, Spare, forecast};
+use crate::shortage::Outlook;
 use crate::types::{Backing, Cause, Fit, MemoryKind};
 
 impl Pool {
@@ -12,16 +13,21 @@ impl Pool {
     /// memory, allocates nothing and waits for no stream. Where the device's reading is an estimate, so is
     /// the answer. It does not count on the [pressure callback](Self::on_pressure), and is unknown for a paused tag.
     pub fn will_fit(&self, sizes: &[u64]) -> Fit {
+        self.outlook(sizes, None).certain()
+    }
+
+    /// The same, if the driver had only `room_bytes` available.
+    pub(crate) fn outlook(&self, sizes: &[u64], room_bytes: Option<u64>) -> Outlook {
         let device = self.device();
         if let Some(no) = device.above_size_cap(sizes) {
-            return no;
+            return Outlook::new(no);
         }
         if !device.is_ours() || self.executor.is_paused() {
-            return Fit::Unknown;
+            return Outlook::new(Fit::Unknown);
         }
         let sizes = device.rounded_sizes(sizes);
         let total_bytes = sizes.iter().fold(0, |sum: u64, bytes| (sum + bytes).min(1 << 62));
-        let mut supply = device.supply();
+        let mut supply = device.supply().within(room_bytes);
         let copy = self.executor.copy_idle(self.owner.arena);
         let (reading, allocations) = (&supply.reading, supply.driver_allocations);
         let (config, mut usage, mut figures) = (*copy.config(), *copy.usage(), self.executor.figures(0));
@@ -50,11 +56,14 @@ impl Pool {
             }
             match forecast.needed_bytes {
                 _ if forecast.refused_bytes > 0 => {
-                    return Fit::No { shortfall_bytes: forecast.refused_bytes, cause: Cause::TooManyAllocations };
+                    return Outlook::new(Fit::No {
+                        shortfall_bytes: forecast.refused_bytes,
+                        cause: Cause::TooManyAllocations,
+                    });
                 }
                 Some(needed_bytes) => needed_bytes,
-                None if is_known || !forecast.grows => return Fit::Yes,
-                None => return Fit::Unknown,
+                None if is_known || !forecast.grows => return supply.consent(forecast.taken_bytes),
+                None => return Outlook::new(Fit::Unknown),
             }
         };
         figures.growth_bytes = needed_bytes.saturating_sub(usage.reserved_bytes);

@@ -14,6 +14,7 @@ use std::sync::{Arc, Mutex};
 
 pub use builder::PoolBuilder;
 pub use pause::Contents;
+pub use pressure::Pressure;
 pub use stats::{BlockStats, PartStats, PoolStats};
 
 use crate::buffer::{Buffer, Home, Transfer};
@@ -45,12 +46,12 @@ use crate::types::{Error, Result};
 /// ```
 #[derive(Clone)]
 pub struct Pool {
-    home: Arc<Home>,
+    pub(crate) home: Arc<Home>,
     /// That of the tag, if it can be paused, or else the main one.
-    executor: Arc<Executor>,
+    pub(crate) executor: Arc<Executor>,
     shared: Arc<Shared>,
-    owner: Owner,
-    tag: TagId,
+    pub(crate) owner: Owner,
+    pub(crate) tag: TagId,
 }
 
 /// What all handles of one pool share, and its buffers do not.
@@ -74,9 +75,9 @@ impl Pool {
 
     /// Allocates `bytes`, whose values are unspecified, at the device's alignment.
     ///
-    /// With room to grow, the calling thread waits for no stream. When memory is short, or busy streams
-    /// have made the pool grow far past its peak, it takes what those have freed, and this handle's stream
-    /// waits for them on the device. Before it fails, the calling thread may wait for them too.
+    /// With room to grow, neither the calling thread nor this handle's stream waits for any other stream. When memory
+    /// is short, it takes what busy streams have freed, and this handle's stream waits for them on the device.
+    /// Before it fails, the calling thread may wait for them too.
     ///
     /// # Errors
     ///
@@ -130,8 +131,8 @@ impl Pool {
     /// [commits](Buffer::commit) take memory, and count against the limit and the tag.
     ///
     /// On pages it has addresses to itself, so it grows and shrinks in place, a [page](Self::page_bytes) at a time,
-    /// and `max_bytes` may be more than the device holds. Without pages it grows by copying, which needs room for
-    /// both copies, and holds memory for its whole length.
+    /// and `max_bytes` may be more than the device holds. Without pages it [moves](Buffer::resize) to grow or shrink,
+    /// and holds memory for its whole length.
     ///
     /// ```
     /// # let pool = highwater_core::Pool::builder(highwater_core::sim::Sim::new(80 << 30).device()).build()?;

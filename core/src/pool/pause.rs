@@ -8,6 +8,7 @@ use crate::buffer::host_vec;
 use crate::driver::Span;
 use crate::execute::{Executor, Pausable};
 use crate::sync::lock;
+use crate::text::Bytes;
 use crate::types::{Error, Result};
 
 /// What becomes of a tag's data while it is [paused](Pool::pause).
@@ -24,7 +25,8 @@ impl Pool {
     /// Like [`tagged`](Self::tagged), and makes `tag` one that can be [paused](Self::pause).
     ///
     /// The tag gets pages or blocks of its own, under the pool's limit. Every handle that is made for it from now on
-    /// allocates there. Handles and buffers from before are not affected by a pause, so call this first.
+    /// allocates there. Handles from before do not, and the tag cannot be paused while their buffers live, so call this
+    /// first.
     ///
     /// ```
     /// # use highwater_core::{Contents, Error, Pool};
@@ -70,10 +72,20 @@ impl Pool {
     ///
     /// # Errors
     ///
-    /// [`Error::InvalidArgument`] if the tag is not pausable or the host cannot hold the contents, [`Error::Lent`], or
-    /// [`Error::Driver`]. The tag is then not paused, and has lost nothing.
+    /// [`Error::InvalidArgument`] if the tag is not pausable, if it has buffers from a handle that was made before it
+    /// became so, or if the host cannot hold the contents; [`Error::Lent`], [`Error::Busy`] or [`Error::Driver`].
+    /// The tag is then not paused, and has lost nothing.
     pub fn pause(&self, tag: &str, contents: Contents) -> Result<()> {
         let (executor, stream) = (self.executor_of(tag)?, self.device().default_stream());
+        let id = self.device().tag_id(tag);
+        let missed_bytes = self.shared.main.source.with(|heap, _| heap.tagged_bytes(id));
+        if missed_bytes > 0 && !executor.is_paused() {
+            return Err(Error::invalid(format!(
+                "{} of the tag {tag:?} came through handles from before it was made pausable, and would stay: \
+                 drop those buffers, or make the tag pausable before its first handle",
+                Bytes(missed_bytes)
+            )));
+        }
         let read = |span: Span| {
             let mut data = host_vec(span.len)?;
             // SAFETY: the span is a buffer's, and so not empty, and has memory during this call.
@@ -100,8 +112,8 @@ impl Pool {
     ///
     /// # Errors
     ///
-    /// [`Error::InvalidArgument`] if the tag is not pausable, or those of [`Device::alloc`](crate::Device::alloc).
-    /// The tag then stays paused, with its contents.
+    /// [`Error::InvalidArgument`] if the tag is not pausable, [`Error::Busy`], or those of
+    /// [`Device::alloc`](crate::Device::alloc). The tag then stays paused, with its contents.
     pub fn resume(&self, tag: &str) -> Result<()> {
         let stream = self.device().default_stream();
         let write = |span: Span, data: &[u8]| {

@@ -6,6 +6,29 @@ mod supply;
 use crate::device::Device;
 use crate::types::{Cause, Fit};
 
+/// Whether buffers are sure to fit, with a context that is still to come at its largest.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Outlook {
+    /// It is unknown only for want of a figure.
+    pub fit: Fit,
+    /// How far the available figure would fall, if they fit.
+    pub taken_bytes: u64,
+    /// Whether a no could be a yes with a smaller context.
+    is_close: bool,
+}
+
+impl Outlook {
+    pub(crate) fn new(fit: Fit) -> Self {
+        Self { fit, taken_bytes: 0, is_close: false }
+    }
+
+    /// The answer that is right whatever the context turns out to take.
+    pub(crate) fn certain(self) -> Fit {
+        if self.is_close { Fit::Unknown } else { self.fit }
+    }
+}
+
 impl Device {
     /// Whether buffers of these sizes can all be allocated straight from the driver.
     ///
@@ -13,22 +36,25 @@ impl Device {
     /// nothing. Where the reading is an [estimate](crate::Reading::is_estimate), so is the answer. It also counts a
     /// CUDA context that is still to come, and is [`Fit::Unknown`] where that one's exact size would decide.
     pub fn will_fit(&self, sizes: &[u64]) -> Fit {
+        self.outlook(sizes, None).certain()
+    }
+
+    /// The same, if the driver had only `room_bytes` available.
+    pub(crate) fn outlook(&self, sizes: &[u64], room_bytes: Option<u64>) -> Outlook {
         if let Some(no) = self.above_size_cap(sizes) {
-            return no;
+            return Outlook::new(no);
         }
         let sizes = self.rounded_sizes(sizes);
         if sizes.is_empty() {
-            return Fit::Yes;
+            return Outlook::new(Fit::Yes);
         }
-        let mut supply = self.supply();
-        let Some(reading) = &supply.reading else { return Fit::Unknown };
+        let mut supply = self.supply().within(room_bytes);
+        let Some(reading) = &supply.reading else { return Outlook::new(Fit::Unknown) };
         let slots =
             self.properties().max_allocations.map_or(u64::MAX, |max| max.saturating_sub(supply.driver_allocations));
         if slots < sizes.len() as u64 {
-            return Fit::No {
-                shortfall_bytes: sum(sizes[slots as usize..].iter().copied()),
-                cause: Cause::TooManyAllocations,
-            };
+            let shortfall_bytes = sum(sizes[slots as usize..].iter().copied());
+            return Outlook::new(Fit::No { shortfall_bytes, cause: Cause::TooManyAllocations });
         }
         let (bytes, is_known) =
             (taken_by_driver(&sizes, self.properties().granularity_bytes), reading.available_bytes.is_some());
@@ -37,8 +63,8 @@ impl Device {
         }
         match supply.diagnose(bytes, None) {
             (cause, Some(shortfall_bytes)) => supply.refusal(cause, shortfall_bytes),
-            _ if is_known => Fit::Yes,
-            _ => Fit::Unknown,
+            _ if is_known => supply.consent(bytes),
+            _ => Outlook::new(Fit::Unknown),
         }
     }
 

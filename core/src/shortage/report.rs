@@ -28,7 +28,8 @@ impl Device {
         let unit = if pool.is_some() { self.properties().alignment_bytes } else { self.properties().granularity_bytes };
         let (cause, shortfall_bytes) = supply.diagnose(requested_bytes.next_multiple_of(unit), pool.as_ref());
         let is_limited = pool.is_some_and(|pool| pool.excess_bytes() > 0);
-        let other_processes = if is_limited { None } else { self.largest_other_processes() };
+        let is_all_ours = supply.uncounted_bytes() == Some(0);
+        let other_processes = if is_limited || is_all_ours { None } else { self.largest_other_processes() };
         let device = self.id().to_owned();
         Error::OutOfMemory(Box::new(OutOfMemory {
             device,

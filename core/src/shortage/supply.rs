@@ -1,5 +1,6 @@
 //! What the driver can still give this process, and whose fault it is that this is too little.
 
+use super::Outlook;
 use crate::device::Device;
 use crate::types::{Cause, Fit, PoolFigures, Reading};
 
@@ -18,18 +19,32 @@ pub(crate) struct Supply {
 impl Device {
     pub(crate) fn supply(&self) -> Supply {
         let (reading, api) = (self.memory().ok(), self.api().ok());
-        let context_bytes = api.and_then(|api| api.context_bytes());
         let has_context = api.is_none_or(|api| api.has_context());
         // A forked child has no reading, and must take no lock.
         let (held_bytes, idle_bytes, driver_allocations) = api.map_or((0, 0, 0), |_| {
             let ledger = self.ledger();
             (ledger.held_bytes(), ledger.stats().idle_bytes, ledger.counts.driver_allocations)
         });
-        Supply { reading, driver_allocations, held_bytes, idle_bytes, context_bytes, has_context }
+        let mut supply =
+            Supply { reading, driver_allocations, held_bytes, idle_bytes, context_bytes: None, has_context };
+        // One that exists is part of what is in use.
+        let most_bytes = supply.uncounted_bytes().filter(|_| has_context).unwrap_or(u64::MAX);
+        supply.context_bytes = api.and_then(|api| api.context_bytes()).map(|bytes| bytes.min(most_bytes));
+        supply
     }
 }
 
 impl Supply {
+    /// The same with `room_bytes` available, since this process is to take the rest. Without a figure, the total caps it.
+    pub fn within(mut self, room_bytes: Option<u64>) -> Self {
+        if let Some((reading, room_bytes)) = self.reading.as_mut().zip(room_bytes) {
+            let available = reading.available_bytes.unwrap_or(reading.total_bytes.saturating_sub(self.held_bytes));
+            reading.available_bytes = reading.available_bytes.and(Some(room_bytes)).or(Some(available.min(room_bytes)));
+            self.held_bytes = self.held_bytes.saturating_add(available.saturating_sub(room_bytes));
+        }
+        self
+    }
+
     /// Counts `bytes` of idle memory as given back to the driver.
     pub fn add_freed(&mut self, bytes: u64) {
         (self.held_bytes, self.idle_bytes) =
@@ -38,6 +53,11 @@ impl Supply {
             .iter_mut()
             .flat_map(|reading| &mut reading.available_bytes)
             .for_each(|available| *available += bytes);
+    }
+
+    /// What is in use, and is none of our buffers or pools.
+    pub(super) fn uncounted_bytes(&self) -> Option<u64> {
+        Some(self.reading.as_ref()?.used_bytes()?.saturating_sub(self.held_bytes))
     }
 
     /// The most that a context which is still to come will take.
@@ -59,10 +79,14 @@ impl Supply {
         Some(bytes.saturating_add(self.pending_bytes()).saturating_sub(self.most_bytes(self.reading.as_ref()?)))
     }
 
-    /// No, unless the answer turns on how large the context will be.
-    pub fn refusal(&self, cause: Cause, shortfall_bytes: u64) -> Fit {
+    pub fn refusal(&self, cause: Cause, shortfall_bytes: u64) -> Outlook {
         let is_close = cause != Cause::Limit && shortfall_bytes <= self.pending_bytes();
-        if is_close { Fit::Unknown } else { Fit::No { shortfall_bytes, cause } }
+        Outlook { is_close, ..Outlook::new(Fit::No { shortfall_bytes, cause }) }
+    }
+
+    /// Yes, for buffers that take `bytes` more from the driver.
+    pub fn consent(&self, bytes: u64) -> Outlook {
+        Outlook { taken_bytes: if bytes > 0 { bytes + self.pending_bytes() } else { 0 }, ..Outlook::new(Fit::Yes) }
     }
 
     /// The cause, and the bytes missing, for a buffer that takes `size`.
@@ -88,7 +112,7 @@ impl Supply {
     /// Others are blamed only if they hold all of `shortfall`, and our other pools cannot spare it.
     fn blame(&self, shortfall: u64, askers_idle: u64) -> Cause {
         let Some(reading) = &self.reading else { return Cause::Unknown };
-        let uncounted = reading.used_bytes().unwrap_or(0).saturating_sub(self.held_bytes);
+        let uncounted = self.uncounted_bytes().unwrap_or(0);
         let others = uncounted.saturating_sub(self.context_bytes.filter(|_| self.has_context).unwrap_or(0));
         // A driver keeps some for itself, such as loaded kernels, which nobody can give up.
         let drivers_share = (reading.total_bytes / 8).min(1 << 30);

@@ -3,7 +3,7 @@
 
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use super::SimBuilder;
 use super::card::Card;
@@ -11,11 +11,13 @@ use super::queues::{Entry, Point};
 use super::work::Work;
 use crate::backend::*;
 use crate::sync::lock;
-use crate::types::{AttrValue, DeviceAttr, Reading};
+use crate::types::{AttrValue, DeviceAttr, PciAddress, Reading};
 
 pub struct Shared {
     pub card: Mutex<Card>,
     pub gate_opened: Condvar,
+    /// Set once a second device has the card, which shows that they are one.
+    pub pci_address: OnceLock<PciAddress>,
 }
 
 pub struct SimApi {
@@ -82,6 +84,7 @@ unsafe impl DeviceApi for SimApi {
             DeviceAttr::TotalGlobalMemory => Some(AttrValue::Int(self.settings.capacity_bytes)),
             DeviceAttr::AvailableGlobalMemory => self.available_bytes().map(AttrValue::Int),
             DeviceAttr::MaxAllocationBytes => self.settings.max_allocation_bytes.map(AttrValue::Int),
+            DeviceAttr::PciAddress => self.shared.pci_address.get().copied().map(AttrValue::Pci),
             _ => None,
         }
     }

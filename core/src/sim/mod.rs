@@ -24,7 +24,7 @@ mod work;
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
 
 use self::api::{Shared, SimApi};
 use self::card::Card;
@@ -34,7 +34,7 @@ use crate::backend::{self, Properties};
 use crate::buffer::Buffer;
 use crate::device::{Device, Stream};
 use crate::sync::lock;
-use crate::types::{DriverErrorKind, MemoryKind, Result};
+use crate::types::{DriverErrorKind, MemoryKind, PciAddress, Result};
 
 /// The settings of a [`Sim`], from [`Sim::builder`].
 #[derive(Clone, Debug)]
@@ -117,11 +117,19 @@ impl SimBuilder {
 
     /// Makes the device. Each has an id of its own: `sim:0`, `sim:1` and so on.
     pub fn build(self) -> Sim {
-        static MADE: AtomicU64 = AtomicU64::new(0);
-        let shared = Arc::new(Shared { card: Mutex::new(Card::new(self.clone())), gate_opened: Condvar::new() });
+        let shared = Arc::new(Shared {
+            card: Mutex::new(Card::new(self.clone())),
+            gate_opened: Condvar::new(),
+            pci_address: OnceLock::new(),
+        });
         let api = SimApi { shared: Arc::clone(&shared), settings: self };
-        Sim { device: backend::open(format!("sim:{}", MADE.fetch_add(1, Ordering::Relaxed)), Box::new(api)), shared }
+        Sim { device: backend::open(format!("sim:{}", next_number()), Box::new(api)), shared }
     }
+}
+
+fn next_number() -> u64 {
+    static MADE: AtomicU64 = AtomicU64::new(0);
+    MADE.fetch_add(1, Ordering::Relaxed)
 }
 
 /// The controls of a simulated device. Clones control the same one.
@@ -161,6 +169,26 @@ impl Sim {
     /// The device, to be used like any other.
     pub fn device(&self) -> &Device {
         &self.device
+    }
+
+    /// The same card as another API sees it: a device with a ledger of its own, on the same memory.
+    ///
+    /// ```
+    /// let sim = highwater::sim::Sim::new(8 << 30);
+    /// let other = sim.through_another_api();
+    /// let _held = other.alloc(2 << 30)?;
+    /// assert_eq!(sim.device().available_global_memory(), Some(6 << 30));
+    /// assert_eq!(highwater::cards(&[sim.device().clone(), other]).len(), 1);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
+    pub fn through_another_api(&self) -> Device {
+        let number = next_number();
+        // A domain that no machine has, so that it is taken for no real card.
+        let place = PciAddress { domain: u32::MAX - number as u32, bus: 1, device: 0, function: 0 };
+        self.shared.pci_address.get_or_init(|| place);
+        let settings = self.card().settings.clone();
+        let api = SimApi { shared: Arc::clone(&self.shared), settings };
+        backend::open(format!("sim:{number}"), Box::new(api))
     }
 
     /// Sets how much other processes hold.

@@ -47,11 +47,9 @@ impl Source {
         self.device.exactly_available_bytes()
     }
 
-    /// Refuses `bytes` more in place of a device that would not, if the pool is not to overcommit.
+    /// Refuses `bytes` more in place of a device that would not, unless the pool may overcommit.
     fn check_commitment(&self, bytes: u64) -> Result<(), Refusal> {
-        let is_checked =
-            bytes > 0 && self.device.properties().overcommits && self.with(|heap, _| !heap.config().may_overcommit);
-        let available = || self.device.api().ok()?.memory().ok()?.available_bytes;
-        if is_checked && available().is_some_and(|available| bytes > available) { Err(Refusal::Full) } else { Ok(()) }
+        let is_checked = self.device.properties().overcommits && self.with(|heap, _| !heap.config().may_overcommit);
+        if is_checked { self.device.check_commitment(bytes) } else { Ok(()) }
     }
 }

@@ -31,7 +31,8 @@ impl Source {
 
     /// Takes memory for `absent`, up to the first failure. The caller holds the miss lock.
     pub fn restore(&self, absent: Vec<Unit>) -> Result<(), Refusal> {
-        self.probe(absent.iter().filter(|unit| unit.page.is_some()).map(|unit| unit.at.len).sum())?;
+        let bytes = absent.iter().map(|unit| unit.at.len).sum();
+        if absent.iter().any(|unit| unit.page.is_some()) { self.probe(bytes) } else { self.check_commitment(bytes) }?;
         absent.into_iter().try_for_each(|mut unit| {
             if unit.page.is_some() {
                 let api = self.page_api()?;

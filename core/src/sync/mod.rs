@@ -1,9 +1,10 @@
-//! Locking without panics, and noticing a fork.
+//! Locking without panics or cycles, and noticing a fork.
 
 mod spin;
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
 pub(crate) use spin::{Guard, Lock, LockedBy};
 
@@ -11,6 +12,35 @@ pub(crate) use spin::{Guard, Lock, LockedBy};
 #[inline]
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    match mutex.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
+    }
+}
+
+thread_local! {
+    static IS_AWAITED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether other threads' copies and pauses may be waiting for this one, which must then wait for none of them.
+pub(crate) fn is_awaited() -> bool {
+    IS_AWAITED.get()
+}
+
+/// Runs `work` as a thread that [`is_awaited`].
+pub(crate) fn while_awaited<T>(work: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_AWAITED.set(self.0);
+        }
+    }
+    let _restore = Restore(IS_AWAITED.replace(true));
+    work()
 }
 
 /// How many forks lie between the first process and this one. `getpid` would cost more than a free.

@@ -51,6 +51,8 @@ pub struct Node {
     /// The list that it is in when free.
     pub list: ListId,
     pub state: State,
+    /// If live, the number of its buffer's tag.
+    pub tag: u32,
     class: Class,
     /// Its neighbours in the segment.
     before: NodeId,

@@ -59,6 +59,12 @@ pub enum Error {
     #[non_exhaustive]
     Lent { tag: String },
 
+    /// A pause or a resume would have had to wait for another thread, which may be waiting for this one. It happens
+    /// inside `vulkan::submit`.
+    #[error("another thread is using the tag {tag:?}, and may be waiting for this one: try again after submit returns")]
+    #[non_exhaustive]
+    Busy { tag: String },
+
     /// A pool holds more than the limit that it was to be given.
     #[error("the pool on {device} holds {} more than a limit of {} allows: free that much first", Bytes(*excess_bytes), Bytes(*limit_bytes))]
     #[non_exhaustive]

@@ -93,8 +93,8 @@ pub struct OutOfMemory {
     pub context_bytes: Option<u64>,
     /// The pool that was asked, unless the driver was asked directly.
     pub pool: Option<PoolFigures>,
-    /// The five other processes that hold most of the device. `None` if they cannot be listed, or if the pool's
-    /// limit was in the way. Failures in quick succession share one list.
+    /// The five other processes that hold most of the device. `None` if they cannot be listed, if they hold
+    /// none of it, or if the pool's limit was in the way. Failures in quick succession share one list.
     pub other_processes: Option<Processes>,
 }
 

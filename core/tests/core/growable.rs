@@ -1,3 +1,5 @@
+use std::sync::{Arc, Mutex};
+
 use highwater_core::Cause;
 
 use crate::*;
@@ -131,4 +133,63 @@ fn a_drop_with_a_streams_last_handle_does_not_wait() {
 fn a_maximum_past_all_addresses_is_refused() {
     let pool = Pool::builder(Sim::new(GIB).device()).build().unwrap();
     assert!(matches!(pool.growable(u64::MAX), Err(Error::Unsupported { .. })));
+}
+
+/// Grows to `pages`, and marks the start of each.
+fn grow_marked(buffer: &mut Buffer, pages: u64) {
+    for page in buffer.len() / PAGE..pages {
+        buffer.resize((page + 1) * PAGE).unwrap();
+        buffer.write(page * PAGE, &[page as u8 + 1]).unwrap();
+    }
+}
+
+#[track_caller]
+fn assert_marked(buffer: &Buffer) {
+    for page in 0..buffer.len() / PAGE {
+        let mut mark = [0];
+        buffer.read(page * PAGE, &mut mark).unwrap();
+        assert_eq!(mark, [page as u8 + 1]);
+    }
+}
+
+#[test]
+#[cfg_attr(miri, ignore = "too slow")]
+fn a_shrink_under_pressure_gives_its_memory_back() {
+    for backing in BACKINGS {
+        let sim = Sim::builder(GIB).manual_streams().build();
+        let pool = limited(&sim, backing, 64 * MIB);
+        let mut cache = pool.growable(GIB).unwrap();
+        cache.resize(25 * PAGE).unwrap();
+        (0..25).for_each(|page| cache.write(page * PAGE, &[page as u8 + 1]).unwrap());
+        let (_others, cache) = (pool.alloc(10 * MIB).unwrap(), Arc::new(Mutex::new(cache)));
+        let evictable = Arc::clone(&cache);
+        pool.on_pressure(move |_| {
+            let mut cache = evictable.lock().unwrap();
+            let len = cache.len().checked_sub(PAGE);
+            len.is_some_and(|len| cache.resize(len).is_ok())
+        });
+        let _request = pool.alloc(16 * MIB).unwrap();
+        assert_eq!(cache.lock().unwrap().len(), 38 * MIB, "{backing}");
+        pool.set_limit(Some(56 * MIB)).unwrap();
+        assert_eq!(cache.lock().unwrap().len(), 30 * MIB, "{backing}");
+        assert_marked(&cache.lock().unwrap());
+        assert_eq!(sim.violations(), [""; 0]);
+    }
+}
+
+#[test]
+#[cfg_attr(miri, ignore = "too slow")]
+fn as_many_pages_can_be_committed_as_were_said() {
+    for (backing, buffers, is_limited) in
+        BACKINGS.into_iter().flat_map(|on| [(on, 1, true), (on, 2, true), (on, 1, false)])
+    {
+        let sim = Sim::new(if is_limited { GIB } else { 96 * MIB });
+        let pool = if is_limited { limited(&sim, backing, 96 * MIB) } else { pool_on(&sim, backing) };
+        let pages = pool.how_many_fit(&[], &vec![PAGE; buffers], 0).unwrap().unwrap();
+        let mut all = Vec::from_iter((0..buffers).map(|_| pool.growable(GIB).unwrap()));
+        (1..=pages).for_each(|pages| all.iter_mut().for_each(|buffer| grow_marked(buffer, pages)));
+        let report = report(all[0].resize((pages + 1) * PAGE));
+        assert_eq!((pages * buffers as u64, report.shortfall_bytes), (48, Some(PAGE)), "{backing}");
+        all.iter().for_each(assert_marked);
+    }
 }

@@ -23,6 +23,7 @@ const LAYERS: &[&str] = &[
     "pinned",
     "buffer",
     "pool",
+    "paged",
     "allocator",
     "array",
     "backend",

@@ -14,6 +14,7 @@ mod ledger;
 mod mixed;
 mod model;
 mod owners;
+mod paged;
 mod pages;
 mod parts;
 mod pause;

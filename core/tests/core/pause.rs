@@ -175,3 +175,24 @@ fn working_out_a_raw_handle_delays_a_pause_and_does_not_fail_it() {
         pause.unwrap().join().unwrap().unwrap();
     });
 }
+
+#[test]
+fn a_pause_that_would_miss_earlier_buffers_of_its_tag_is_refused() {
+    for (sim, backing) in every_backing(Sim::builder(GIB)) {
+        let (pool, other_pool) = (pool_on(&sim, backing), pool_on(&sim, backing));
+        let _not_this_pools = (other_pool.tagged("kv").alloc(4), sim.device().tagged("kv").alloc(4));
+        let early = pool.tagged("kv");
+        let (before, mut grown) = (early.alloc(4 * MIB).unwrap(), early.growable(GIB).unwrap());
+        let late = pool.pausable("kv").alloc(4).unwrap();
+        let refusal = || pool.pause("kv", Contents::Keep).unwrap_err().to_string();
+        assert!(refusal().contains("4.0 MiB") && !pool.is_paused("kv") && late.to_vec().is_ok());
+        drop(before);
+        let through_early_handle = early.alloc(6 * MIB).unwrap();
+        assert!(refusal().contains("6.0 MiB"));
+        drop(through_early_handle);
+        grown.resize(8 * MIB).unwrap();
+        assert!(refusal().contains("8.0 MiB"));
+        drop(grown);
+        pool.pause("kv", Contents::Keep).unwrap();
+    }
+}

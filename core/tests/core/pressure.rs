@@ -1,7 +1,7 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
-use highwater_core::{Cause, Fit};
+use highwater_core::{Cause, Contents, Fit};
 
 use crate::*;
 
@@ -159,4 +159,22 @@ fn a_callback_that_spills_to_another_pool_calls_that_pools_callback() {
     host.on_pressure(move |_| on_host.lock().unwrap().take().is_some());
     card.on_pressure(move |_| host.alloc(4 * MIB).is_ok() && on_card.lock().unwrap().take().is_some());
     card.alloc(MIB).unwrap();
+}
+
+#[test]
+fn a_callback_is_lent_its_pool_and_told_the_tag_and_keeps_nothing_alive() {
+    let (sim, asked) = (Sim::new(GIB), Arc::new(Mutex::new(Vec::new())));
+    let (pool, log) = (limited(&sim, Backing::Pages, 32 * MIB), Arc::clone(&asked));
+    let idle_model = pool.pausable("weights").alloc(24 * MIB).unwrap();
+    pool.on_pressure_with(move |pressure| {
+        log.lock().unwrap().push((pressure.tag.map(str::to_owned), pressure.missing_bytes));
+        pressure.tag == Some("kv") && pressure.pool.pause("weights", Contents::Discard).is_ok()
+    });
+    report(pool.alloc(10 * MIB));
+    let cache = pool.tagged("kv").alloc(12 * MIB).unwrap();
+    report(pool.resume("weights"));
+    let expected = [(None, 2 * MIB), (Some("kv".to_owned()), 4 * MIB), (Some("weights".to_owned()), 4 * MIB)];
+    assert_eq!(*asked.lock().unwrap(), expected);
+    drop((pool, idle_model, cache));
+    assert_eq!((sim.used_bytes(), Arc::strong_count(&asked)), (0, 1));
 }

@@ -142,3 +142,20 @@ fn one_failed_call_makes_nobody_wait_while_there_is_room() {
         });
     }
 }
+
+#[test]
+#[cfg_attr(miri, ignore = "too slow")]
+fn with_room_to_grow_no_stream_is_tied_to_a_blocked_one_however_far_the_pool_is_above_its_peak() {
+    on_every_backing(80 * GIB, |sim, backing| {
+        let pool = pool_on(sim, backing);
+        let blocked = [(); 12].map(|()| pool.on(&sim.device().create_stream().unwrap()).unwrap());
+        let gates = blocked.each_ref().map(|handle| {
+            let gate = sim.gate(handle.stream()).unwrap();
+            sim.launch(handle.stream(), &handle.alloc(2 * GIB).unwrap(), 1).unwrap();
+            gate
+        });
+        let _later = pool.alloc(2 * GIB).unwrap();
+        assert!(pool.stream().record_event().unwrap().is_done().unwrap());
+        drop(gates);
+    });
+}

@@ -163,7 +163,7 @@ fn idle_streams_that_take_turns_share_their_memory_and_count_their_events() {
 
 #[test]
 #[cfg_attr(miri, ignore = "too slow")]
-fn many_busy_streams_do_not_fill_the_device() {
+fn many_busy_streams_share_memory_once_the_device_is_full() {
     for (sim, backing) in every_backing(Sim::builder(80 * GIB).manual_streams()) {
         let pool = pool_on(&sim, backing);
         let _weights = pool.persistent().alloc(18 * GIB).unwrap();
@@ -177,7 +177,7 @@ fn many_busy_streams_do_not_fill_the_device() {
                 sim.launch(handles[(turn + 1) % 64].stream(), &buffer, 1).unwrap();
             }
         }
-        assert_eq!((sim.device().stats().peak_reserved_bytes / GIB, sim.violations()), (30, vec![]), "{backing}");
+        assert_eq!((sim.device().stats().peak_reserved_bytes / GIB, sim.violations()), (80, vec![]), "{backing}");
     }
 }
 
@@ -282,7 +282,7 @@ fn trim_waits_for_no_work_that_another_stream_queued_after_the_drop() {
 fn a_read_waits_for_the_kernels_before_done_on() {
     let sim = manual();
     let (mut buffer, other) = (sim.device().alloc(KIB).unwrap(), sim.device().create_stream().unwrap());
-    highwater_core::backend::attachment(&buffer, || Ok("a backend's own")).unwrap();
+    highwater_core::backend::inspect(&buffer, |lease| lease.attachment(|| Ok("a backend's own")).map(drop)).unwrap();
     sim.launch(&other, &buffer, 9).unwrap();
     buffer.done_on(&other).unwrap();
     assert_eq!(first_byte(&buffer), 9);

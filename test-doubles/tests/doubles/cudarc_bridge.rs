@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaStream, LaunchConfig, PushKernelArg};
 use cudarc::nvrtc::Ptx;
-use highwater::bridges::cudarc::SharedStream;
-use highwater::{Buffer, Contents, Device, Error, Pool};
+use highwater::bridges::cudarc::{Pointer, SharedStream};
+use highwater::{Backing, Buffer, Contents, Device, Error, PagedCache, Pool};
 
 use crate::MIB;
 use crate::case::{Case, case};
@@ -17,6 +17,8 @@ pub fn cases() -> Vec<Case> {
         case!(&CUDA, cudarc_copy_on_another_stream_is_ordered_too),
         case!(&CUDA, cudarc_stream_outlives_its_last_owner),
         case!(&CUDA, cudarc_view_holds_off_a_pause),
+        case!(&CUDA, cudarc_pointer_lends_a_buffer_with_a_hole_whole),
+        case!(&CUDA, cudarc_kernel_writes_a_paged_block_through_the_table),
         case!(&CUDA, cudarc_view_refuses_what_is_not_its_own),
     ]
 }
@@ -77,6 +79,57 @@ fn cudarc_view_holds_off_a_pause(_: &Double) {
     pool.pause("weights", Contents::Keep).unwrap();
     assert!(matches!(shared.view::<u8>(&buffer, ..), Err(Error::Paused { .. })));
     assert!(matches!(highwater::cuda::device_ptr(&buffer), Err(Error::Paused { .. })));
+}
+
+/// Sets `count` bytes from `start` to 7.
+fn launch_fill<'a>(stream: &'a Arc<CudaStream>, start: &'a Pointer<'_>, count: usize) {
+    let fill = stream.context().load_module(Ptx::from_src("")).unwrap().load_function("fill").unwrap();
+    unsafe { stream.launch_builder(&fill).arg(start).arg(&count).arg(&7_u8).launch(LaunchConfig::for_num_elems(1)) }
+        .unwrap();
+}
+
+fn cudarc_pointer_lends_a_buffer_with_a_hole_whole(_: &Double) {
+    let (dev, stream, shared) = open();
+    let pool = Pool::builder(&dev).build().unwrap();
+    let mut buffer = pool.pausable("kv").growable(8 * MIB).unwrap();
+    buffer.commit(0..4).and_then(|()| buffer.commit(6 * MIB..6 * MIB + 4)).unwrap();
+    buffer.fill(6 * MIB, 4, 1).unwrap();
+    let (whole, past_the_hole) = (shared.pointer(&buffer, 0).unwrap(), shared.pointer(&buffer, 6 * MIB).unwrap());
+    assert_eq!([Some(whole.as_raw()), Some(past_the_hole.as_raw() - 6 * MIB)], [buffer.address(); 2]);
+    launch_fill(&stream, &past_the_hole, 3);
+    drop(past_the_hole);
+    assert!(matches!(pool.pause("kv", Contents::Keep), Err(Error::Lent { .. })));
+    drop(whole);
+    let mut bytes = [0; 4];
+    buffer.read(6 * MIB, &mut bytes).unwrap();
+    assert_eq!(bytes, [7, 7, 7, 1]);
+    assert!(matches!(shared.pointer(&buffer, 7 * MIB), Err(Error::OutOfRange { .. })));
+    pool.pause("kv", Contents::Keep).unwrap();
+}
+
+/// The double aborts if the last block's memory goes back under the kernel.
+fn cudarc_kernel_writes_a_paged_block_through_the_table(_: &Double) {
+    let (dev, stream, shared) = open();
+    for backing in [Backing::Pages, Backing::Blocks] {
+        let pool = Pool::builder(&dev).backing(backing).build().unwrap();
+        let cache = PagedCache::with_slab_blocks(&pool, 3 * MIB, 2).unwrap();
+        let mut chat = [(); 4].map(|()| cache.alloc().unwrap()).to_vec();
+        chat.iter_mut().for_each(|block| block.fill(1).unwrap());
+        chat.swap(0, 1);
+        let table = cache.table([&chat]).unwrap();
+        for &index in [table.indices()[0], table.indices()[3]].iter() {
+            let (number, within) = (index as u64 / cache.slab_blocks(), index as u64 % cache.slab_blocks());
+            let (_, slab) = table.slabs().find(|(found, _)| *found == number).unwrap();
+            launch_fill(&stream, &shared.pointer(slab, within * cache.block_bytes()).unwrap(), 1);
+            assert!(shared.view::<u8>(slab, ..1).is_err());
+        }
+        drop(table);
+        chat.truncate(2);
+        pool.trim().unwrap();
+        let mut firsts = [[0; 2]; 2];
+        chat.iter().zip(&mut firsts).for_each(|(block, bytes)| block.read(0, bytes).unwrap());
+        assert_eq!((firsts, pool.stats().allocated_bytes), ([[7, 1], [1, 1]], 6 * MIB));
+    }
 }
 
 fn cudarc_view_refuses_what_is_not_its_own(_: &Double) {

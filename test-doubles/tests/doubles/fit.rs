@@ -1,5 +1,6 @@
 //! What stands between a CUDA card's free memory and this process: its context, and an MPS client's limit.
 
+use highwater::Target;
 use highwater_core::{Cause, Device, Error, Fit, OutOfMemory, Pool};
 
 use crate::MIB;
@@ -13,6 +14,9 @@ const PROCESSES: &str = "HIGHWATER_DOUBLE_CUDA_PROCESSES";
 pub fn cases() -> Vec<Case> {
     vec![
         case!(&CUDA, context_that_is_still_to_come_counts).cards("24576"),
+        case!(&CUDA, count_before_the_context_is_sure_to_fit).cards("24576"),
+        case!(&CUDA, placement_makes_no_context_and_leaves_room_for_each).cards("2048,4096"),
+        case!(&CUDA, context_is_never_more_than_is_in_use).cards("2048"),
         case!(&CUDA, shortfall_covers_a_context_that_is_still_to_come).cards("24576").with(PROCESSES, "0:c:9:24276"),
         case!(&CUDA, own_context_is_no_other_user).cards("2048,24576").with(PROCESSES, "1:c:9:700"),
         case!(&CUDA, other_allocator_here_is_no_other_process).cards("24576"),
@@ -45,6 +49,34 @@ fn context_that_is_still_to_come_counts(cuda: &Double) {
     report(&dev, nearly_all);
     assert!(matches!(answers(nearly_all), [Fit::No { .. }, Fit::No { .. }]));
     assert_eq!(answers(24_052 * MIB), [Fit::Yes; 2]);
+}
+
+fn count_before_the_context_is_sure_to_fit(cuda: &Double) {
+    let [dev] = cuda.devices();
+    let pool = Pool::builder(&dev).build().unwrap();
+    let count = pool.how_many_fit(&[14 * GIB], &[64 * MIB], 0).unwrap().unwrap();
+    assert!(!cuda.has_context(0));
+    let _held = (pool.alloc(14 * GIB).unwrap(), Vec::from_iter((0..count).map(|_| pool.alloc(64 * MIB).unwrap())));
+    // The context may take 656 MiB, and takes 524.
+    assert!(pool.how_many_fit(&[], &[64 * MIB], 0).unwrap() <= Some(3));
+}
+
+fn placement_makes_no_context_and_leaves_room_for_each(cuda: &Double) {
+    let [first, second] = cuda.devices();
+    let pool = Pool::builder(&second).build().unwrap();
+    let layers = Vec::from_iter((0..30).map(|layer| (180 + layer % 3 * 20) * MIB));
+    let placement = highwater::place(&layers, &[Target::new(&first), Target::new(&pool)]).unwrap();
+    assert!(!cuda.has_context(0) && !cuda.has_context(1));
+    assert_eq!([0, 1].map(|index| placement.shares[index].layers.clone()), [0..7, 7..24]);
+    let load = |layer| if layer < 7 { first.alloc(layers[layer]) } else { pool.alloc(layers[layer]) };
+    let _loaded = (0..24).map(load).collect::<Result<Vec<_>, _>>().unwrap();
+    assert!(first.alloc(layers[7]).is_err() && pool.alloc(layers[24]).is_err());
+}
+
+fn context_is_never_more_than_is_in_use(cuda: &Double) {
+    let [dev] = cuda.devices();
+    let _held = dev.alloc(200 * MIB).unwrap();
+    assert_eq!(report(&dev, 4 * GIB).context_bytes, Some(524 * MIB));
 }
 
 fn shortfall_covers_a_context_that_is_still_to_come(cuda: &Double) {

@@ -116,7 +116,7 @@ fn open(ordinal: c_int) -> Result<Device> {
 fn build(settings: Settings, device: &Device) -> Result<Pool> {
     let builder = settings.builder(device);
     match device.backend() {
-        "cpu" => builder.max_margin(CPU_MARGIN).overcommit(false).build(),
+        "cpu" => builder.max_margin(CPU_MARGIN).build(),
         // PyTorch's allocator gives a stream's memory to no other, and waits for the device before it gives any back.
         _ => builder.fence_whole_device(true).build(),
     }

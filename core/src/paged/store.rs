@@ -1,0 +1,204 @@
+//! The memory under a cache's shelves: pages of one slab, or a slab from the pool for each.
+
+use std::ops::Range;
+use std::panic::Location;
+use std::sync::{Arc, Mutex};
+
+use super::shelves::{Shelves, Slot};
+use crate::buffer::{Buffer, Home};
+use crate::execute::{Executor, Failure, Need, Reservation, Stay};
+use crate::heap::Owner;
+use crate::ledger::{Holder, TagId};
+use crate::pool::Pool;
+use crate::sync::lock;
+use crate::types::{Error, Result};
+
+/// Kernels take a block's index as a 32-bit signed number.
+const MAX_BLOCKS: u64 = i32::MAX as u64;
+
+/// What the handles and blocks of one cache share. Like a buffer it has no handle of the pool, since those own the
+/// pressure callback, which is likely to own blocks.
+pub(super) struct Store {
+    pub executor: Arc<Executor>,
+    home: Arc<Home>,
+    owner: Owner,
+    tag: TagId,
+    pub block_bytes: u64,
+    shelf_blocks: u64,
+    backing: Backing,
+    /// Taken before the pool's locks. It is held while pages are mapped, since neighbouring shelves share some, but
+    /// never across a wait, a copy or users' code.
+    shelves: Mutex<Shelves<Arc<Buffer>>>,
+}
+
+enum Backing {
+    Pages(Arc<Buffer>, Reservation),
+    /// With the numbers of blocks to try for a slab, from a whole shelf's down.
+    Slabs(Vec<u64>),
+}
+
+impl Store {
+    #[track_caller]
+    pub fn new(pool: &Pool, block_bytes: u64, slab_blocks: Option<u64>) -> Result<Self> {
+        let (device, Pool { executor, home, owner, tag, .. }) = (pool.device(), pool.clone());
+        device.api()?;
+        if block_bytes == 0 || slab_blocks.is_some_and(|blocks| !(1..=MAX_BLOCKS).contains(&blocks)) {
+            return Err(Error::invalid(format!("a block needs a byte or more, and a slab 1 to {MAX_BLOCKS} blocks")));
+        }
+        device.rounded(block_bytes.saturating_mul(slab_blocks.unwrap_or(1)))?;
+        let (shelf_blocks, backing) = match Self::reserve(pool, block_bytes)? {
+            Some((slab, pages)) => ((pages.page_bytes / block_bytes).max(1), Backing::Pages(Arc::new(slab), pages)),
+            None => {
+                let usual =
+                    || executor.config_on_blocks().slab_blocks(block_bytes, device.properties().max_allocations);
+                let whole = slab_blocks.unwrap_or_else(usual).min(MAX_BLOCKS);
+                // Near the limit a smaller slab still fits, unless the user counts on their size.
+                let half = |blocks: &u64| (*blocks > 1 && slab_blocks.is_none()).then_some(blocks / 2);
+                (whole, Backing::Slabs(std::iter::successors(Some(whole), half).collect()))
+            }
+        };
+        Ok(Self { executor, home, owner, tag, block_bytes, shelf_blocks, backing, shelves: Mutex::new(Shelves::new()) })
+    }
+
+    /// Addresses for as many blocks as the device holds, since the limit may be raised. `None` without pages.
+    #[track_caller]
+    fn reserve(pool: &Pool, block_bytes: u64) -> Result<Option<(Buffer, Reservation)>> {
+        let Some(page_bytes) = pool.page_bytes() else { return Ok(None) };
+        let (config, shelf_blocks) = (pool.executor.budget.config, (page_bytes / block_bytes).max(1));
+        let whole_shelves = |bytes: u64| {
+            let shelves = bytes.div_ceil(shelf_blocks * block_bytes).clamp(1, (MAX_BLOCKS / shelf_blocks).max(1));
+            shelves * shelf_blocks * block_bytes
+        };
+        let slab = match pool.growable(whole_shelves(config.total_bytes)) {
+            Err(Error::Unsupported { .. }) => pool.growable(whole_shelves(config.ceiling_bytes)),
+            reserved => reserved,
+        }?;
+        Ok(slab.reservation().map(|reservation| (slab.into_slab(), reservation)))
+    }
+
+    pub fn slab_blocks(&self) -> u64 {
+        match &self.backing {
+            Backing::Pages(slab, _) => slab.len() / self.block_bytes,
+            Backing::Slabs(_) => self.shelf_blocks,
+        }
+    }
+
+    pub fn index(&self, slot: Slot) -> u64 {
+        u64::from(slot.shelf) * self.shelf_blocks + u64::from(slot.within)
+    }
+
+    /// The blocks in use, and the free ones that have memory.
+    pub fn counts(&self) -> (u64, u64) {
+        let shelves = lock(&self.shelves);
+        (shelves.used_blocks, shelves.free_blocks)
+    }
+
+    #[track_caller]
+    pub fn take(&self) -> Result<(Slot, Arc<Buffer>)> {
+        self.executor.device().api()?;
+        if let Some(free) = self.take_free()? {
+            return Ok(free);
+        }
+        let holder = self.home.holder(self.shelf_bytes(), self.tag, Some(Location::caller()));
+        let need = if matches!(self.backing, Backing::Pages(..)) { Need::Room } else { Need::Range };
+        // The pressure callback may give back blocks, and no memory.
+        let attempt = || self.take_free()?.map_or_else(|| self.open_shelf(holder), Ok);
+        self.executor.insist(need(self.least_bytes()), holder, attempt)
+    }
+
+    /// The least that one more block can take.
+    fn least_bytes(&self) -> u64 {
+        match &self.backing {
+            Backing::Pages(..) => self.block_bytes,
+            Backing::Slabs(counts) => counts[counts.len() - 1] * self.block_bytes,
+        }
+    }
+
+    fn take_free(&self) -> Result<Option<(Slot, Arc<Buffer>)>> {
+        self.executor.enter(Stay::Copy)?;
+        Ok(lock(&self.shelves).take())
+    }
+
+    fn open_shelf(&self, holder: Holder) -> Result<(Slot, Arc<Buffer>), Failure> {
+        let check_index = |shelves: &Shelves<_>| match (u64::from(shelves.next()) + 1) * self.shelf_blocks {
+            ..=MAX_BLOCKS => Ok(()),
+            _ => Err(self
+                .executor
+                .device()
+                .unsupported(&format!("over {MAX_BLOCKS} blocks in a cache: use larger ones"))),
+        };
+        match &self.backing {
+            Backing::Pages(slab, reservation) => {
+                let mut shelves = lock(&self.shelves);
+                check_index(&shelves)?;
+                let (bytes, page_bytes) = (self.bytes_of(shelves.next()), reservation.page_bytes);
+                if bytes.end > slab.len() {
+                    return Err(Failure::Short { growth_bytes: bytes.end - bytes.start });
+                }
+                let pages = bytes.start / page_bytes * page_bytes..bytes.end.next_multiple_of(page_bytes);
+                self.executor.try_commit(*reservation, pages)?;
+                Ok(shelves.open(Arc::clone(slab), self.shelf_blocks as u32))
+            }
+            Backing::Slabs(counts) => {
+                let sizes = counts.iter().map(|count| count * self.block_bytes);
+                let slab = Buffer::pooled_first_of(&self.home, self.owner, sizes, holder)?;
+                let (blocks, mut shelves) = (slab.len() / self.block_bytes, lock(&self.shelves));
+                check_index(&shelves)?;
+                Ok(shelves.open(Arc::new(slab.into_slab()), blocks as u32))
+            }
+        }
+    }
+
+    fn shelf_bytes(&self) -> u64 {
+        self.shelf_blocks * self.block_bytes
+    }
+
+    /// Where a shelf lies in the one slab.
+    fn bytes_of(&self, shelf: u32) -> Range<u64> {
+        u64::from(shelf) * self.shelf_bytes()..(u64::from(shelf) + 1) * self.shelf_bytes()
+    }
+
+    pub fn give_back(&self, slot: Slot) {
+        if !self.executor.device().is_ours() {
+            return;
+        }
+        let mut shelves = lock(&self.shelves);
+        // The block still has the slab, so this is not the drop that frees it.
+        let (Some(_), Backing::Pages(slab, reservation)) = (shelves.give_back(slot), &self.backing) else { return };
+        let (bytes, page_bytes) = (self.bytes_of(slot.shelf), reservation.page_bytes);
+        let is_unused = |page: u64| {
+            let mut on_it = page / self.shelf_bytes()..=(page + page_bytes - 1) / self.shelf_bytes();
+            !on_it.any(|shelf| shelves.is_open(shelf))
+        };
+        let (first, last) = (bytes.start / page_bytes * page_bytes, (bytes.end - 1) / page_bytes * page_bytes);
+        let start = if is_unused(first) { first } else { first + page_bytes };
+        let end = if is_unused(last) { last + page_bytes } else { last };
+        if start < end {
+            self.executor.release_unpublished(*reservation, start..end, slab.streams(), false);
+            drop(shelves);
+            self.executor.publish();
+        }
+    }
+
+    /// How many blocks the pool has memory for, besides those that have it already.
+    pub fn growth_blocks(&self, pool: &Pool, headroom_bytes: u64) -> Result<Option<u64>> {
+        match &self.backing {
+            Backing::Pages(slab, Reservation { page_bytes, .. }) => {
+                let Some(room) = self.executor.committable_bytes() else { return Ok(None) };
+                // A closed shelf between two open ones takes no more than its size, and the last ends within a page.
+                let bytes = room.saturating_sub(headroom_bytes) / page_bytes * page_bytes;
+                let (used, free) = self.counts();
+                let unopened = (slab.len() / self.block_bytes).saturating_sub(used + free);
+                Ok(Some((bytes / self.shelf_bytes() * self.shelf_blocks).min(unopened)))
+            }
+            Backing::Slabs(counts) => {
+                let mut slabs = Vec::new();
+                for bytes in counts.iter().map(|count| count * self.block_bytes) {
+                    let Some(more) = pool.how_many_fit(&slabs, &[bytes], headroom_bytes)? else { return Ok(None) };
+                    slabs.extend(std::iter::repeat_n(bytes, more as usize));
+                }
+                Ok(Some(slabs.iter().sum::<u64>() / self.block_bytes))
+            }
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! Devices whose memory is the host's RAM, and that grant more than they have.
+
+use highwater::{Cause, Device, Error, Fit, Pool};
+
+use crate::{Case, MIB};
+
+pub const CASES: &[Case] = &[
+    ("what_will_not_fit_is_refused_though_nothing_was_written", &["cpu"], what_will_not_fit_is_refused),
+    ("a_software_driver_that_we_fill_blames_nobody_else", &["vulkan"], own_buffers_are_blamed),
+];
+
+fn what_will_not_fit_is_refused(devices: &[Device]) {
+    let cpu = &devices[0];
+    let (pool, part) = (Pool::builder(cpu).build().unwrap(), cpu.memory().unwrap().available_bytes.unwrap() / 5 * 3);
+    assert!(matches!([cpu.will_fit(&[part; 2]), pool.will_fit(&[part; 2])], [Fit::No { .. }, Fit::No { .. }]));
+    let _first = cpu.alloc(part).unwrap();
+    assert!(matches!(cpu.alloc(part), Err(Error::OutOfMemory(_))));
+    assert!(matches!(pool.alloc(part), Err(Error::OutOfMemory(_))));
+    assert!(matches!(pool.growable(part).unwrap().resize(part), Err(Error::OutOfMemory(_))));
+}
+
+fn own_buffers_are_blamed(devices: &[Device]) {
+    let (dev, mut held) = (&devices[0], Vec::new());
+    let (pool, before) = (Pool::builder(dev).build().unwrap(), dev.memory().unwrap());
+    let bytes = (before.total_bytes / 8).min(1024 * MIB);
+    let report = loop {
+        match pool.alloc(bytes) {
+            Ok(buffer) => held.push(buffer),
+            Err(Error::OutOfMemory(report)) => break report,
+            Err(error) => panic!("{error}"),
+        }
+    };
+    assert!(dev.memory().unwrap().available_bytes < Some(2 * bytes), "{report}");
+    // Where the host has less than the driver's heap, other processes do hold the rest.
+    if before.available_bytes == Some(before.total_bytes) {
+        assert!(report.cause == Cause::OwnUse && !report.to_string().contains("pid"), "{report}");
+    }
+}
