@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use ash::vk;
 use highwater_core::backend::DriverResult;
+use highwater_core::{DriverError, DriverErrorKind};
 
 use crate::copy::Scratch;
 use crate::error::failed;
@@ -42,6 +43,11 @@ pub struct Context {
 impl Context {
     /// Makes a logical device with one queue, from options that have been checked.
     pub fn open(physical: &Arc<Physical>, options: &Options) -> DriverResult<Self> {
+        // There would be no room for staging, and RADV's null device crashes at its first command buffer.
+        if physical.heaps.total_bytes() == 0 {
+            let detail = "the driver states no memory for it: choose another device, or unset RADV_FORCE_FAMILY";
+            return Err(DriverError::new(DriverErrorKind::Unsupported, "opening the device", detail));
+        }
         let mut features = options.features();
         features.enable("timelineSemaphore");
         let has_addresses = Features::supported(physical).has(ADDRESS_FEATURE);

@@ -72,7 +72,10 @@ unsafe impl DeviceApi for VulkanDevice {
         match attr {
             DeviceAttr::AvailableGlobalMemory => self.physical.available_bytes().map(AttrValue::Int),
             DeviceAttr::TotalGlobalMemory => Some(AttrValue::Int(self.physical.heaps.total_bytes())),
-            DeviceAttr::MaxAllocationBytes => Some(AttrValue::Int(self.physical.max_allocation_bytes())),
+            // It is 0 where the heaps state no size.
+            DeviceAttr::MaxAllocationBytes => {
+                Some(self.physical.max_allocation_bytes()).filter(|cap| *cap > 0).map(AttrValue::Int)
+            }
             _ => self.physical.facts.attr(attr),
         }
     }

@@ -2,7 +2,7 @@
 
 use ash::vk;
 use highwater_backend_vulkan::discover;
-use highwater_core::{Device, DeviceAttr, MemoryKind};
+use highwater_core::{Device, DeviceAttr, Error, Fit, MemoryKind, Pool};
 
 use crate::user::User;
 
@@ -56,4 +56,29 @@ pub fn the_environment_sets_the_size_cap(_: Device) {
     let child = |name, size| crate::child(name, &[("HIGHWATER_VULKAN_MAX_ALLOCATION", size)]).stdout;
     assert!(child("cap", "64MiB").ends_with(b"Some(67108864)"));
     assert!(child("discover", "lots").ends_with(b"Some(Failed)"));
+}
+
+/// RADV makes this device up for compiling shaders with no card. Its heaps have a size of 0.
+fn on_null_device(child: &str) -> std::process::Output {
+    let radv = format!("/usr/share/vulkan/icd.d/radeon_icd.{}.json", std::env::consts::ARCH);
+    crate::child(child, &[("VK_DRIVER_FILES", &radv), ("VK_ICD_FILENAMES", &radv), ("RADV_FORCE_FAMILY", "navi21")])
+}
+
+pub fn has_null_device() -> bool {
+    on_null_device("discover").stdout.ends_with(b"None")
+}
+
+pub fn check_null_device() {
+    let device = crate::fresh_device();
+    assert!(device.device_name().unwrap().contains("RADV"));
+    assert_eq!([device.total_global_memory(), device.available_global_memory()], [None, None]);
+    assert_eq!((device.max_allocation_bytes(), device.will_fit(&[1 << 20])), (None, Fit::Unknown));
+    assert!(device.memory().unwrap_err().to_string().contains("a total of 0"));
+    assert!(matches!(Pool::builder(&device).limit_fraction(0.5).build(), Err(Error::Unsupported { .. })));
+    assert!(device.alloc(1 << 20).unwrap_err().to_string().contains("states no memory"));
+}
+
+pub fn radvs_null_device_has_no_total(_: Device) {
+    let output = on_null_device("null");
+    assert!(output.status.success(), "{}: {}", output.status, String::from_utf8_lossy(&output.stderr));
 }

@@ -39,6 +39,7 @@ fn main() -> ExitCode {
     match std::env::var(CHILD).as_deref() {
         Ok("discover") => discovery::print_reason(),
         Ok("cap") => discovery::print_cap(),
+        Ok("null") => discovery::check_null_device(),
         Ok(mistake) => validation::make(mistake),
         Err(_) => {
             let arguments = Arguments::from_args();
@@ -67,6 +68,7 @@ fn trials(arguments: &Arguments) -> Vec<Trial> {
         adoption::{a_device_is_used_and_left_alive, a_buffer_is_external_and_left_alive, bad_handles_are_refused},
     ];
     let with_budget = named![discovery::{the_budget_is_the_drivers_own_figure}];
+    let with_radv = named![discovery::{radvs_null_device_has_no_total}];
     let with_layer = named![validation::{a_misuse_ends_the_process, a_hazard_between_submissions_ends_the_process}];
 
     let found = discover().map(|mut apis| backend::open("vulkan:0", apis.remove(0)));
@@ -74,6 +76,7 @@ fn trials(arguments: &Arguments) -> Vec<Trial> {
     let lacks = |is_there: bool, reason: &str| no_driver.clone().or((!is_there).then(|| reason.to_owned()));
     let has_budget = found.as_ref().is_ok_and(|device| device.available_global_memory().is_some());
     let no_budget = lacks(has_budget, "the driver lacks VK_EXT_memory_budget");
+    let no_radv = lacks(discovery::has_null_device(), "no RADV with a null device is installed");
     let wants_layer = std::env::var("VK_INSTANCE_LAYERS").is_ok_and(|layers| layers.contains("validation"));
     let no_layer = lacks(wants_layer, "validation is off: source .ci/steps/vulkan-env");
 
@@ -104,6 +107,7 @@ fn trials(arguments: &Arguments) -> Vec<Trial> {
         Vec::from_iter(direct_and_staged.into_iter().chain(once).map(|test| trial(test, false, &no_driver)));
     trials.extend(direct_and_staged.map(|test| trial(test, true, &no_driver)));
     trials.extend(with_budget.map(|test| trial(test, false, &no_budget)));
+    trials.extend(with_radv.map(|test| trial(test, false, &no_radv)));
     trials.extend(with_layer.map(|test| trial(test, false, &no_layer)));
     trials
 }

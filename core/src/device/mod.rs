@@ -100,7 +100,16 @@ impl Device {
 
     /// An attribute, or `None` where the backend cannot know or the driver fails.
     pub fn attr(&self, attr: DeviceAttr) -> Option<AttrValue> {
-        Some(match (attr, self.api().ok()?.attr(attr)?) {
+        let api = self.api().ok()?;
+        let states_no_total = || api.attr(DeviceAttr::TotalGlobalMemory) == Some(AttrValue::Int(0));
+        Some(match (attr, api.attr(attr)?) {
+            // A driver that states a total of 0 does not know its memory, and so neither what is left of it.
+            (DeviceAttr::TotalGlobalMemory, AttrValue::Int(0)) => return None,
+            (DeviceAttr::AvailableGlobalMemory, _)
+                if self.0.last_total_bytes.load(Ordering::Relaxed) == 0 && states_no_total() =>
+            {
+                return None;
+            }
             (DeviceAttr::AvailableGlobalMemory, AttrValue::Int(bytes)) => AttrValue::Int(self.within_total(bytes)),
             // Sizes are rounded up, so the cap that holds is a multiple of the alignment.
             (DeviceAttr::MaxAllocationBytes, _) => AttrValue::Int(self.0.size_cap),
@@ -125,10 +134,14 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// [`Error::Driver`] if no route gives a reading.
+    /// [`Error::Driver`] if no route gives a reading. A total of 0 is none.
     pub fn memory(&self) -> Result<Reading> {
         let own = self.api()?.memory().map_err(|error| self.error(error));
         let mut reading = (self.0.improve)(self, own)?;
+        if reading.total_bytes == 0 {
+            let (kind, detail) = (crate::types::DriverErrorKind::Unsupported, "the driver states a total of 0");
+            return Err(self.error(DriverError::new(kind, "reading the memory's size", detail)));
+        }
         reading.available_bytes = reading.available_bytes.map(|bytes| bytes.min(reading.total_bytes));
         reading.is_host_memory |= self.properties().kind != MemoryKind::Device;
         Ok(reading)
