@@ -9,7 +9,6 @@ use highwater_core::backend::{
     DriverResult, PinnedApi, PinnedSpan, Properties, RawAllocation, RawEvent, RawPinned, RawStream, Span,
 };
 use highwater_core::{AttrValue, DeviceApi, DeviceAttr, DriverError, DriverErrorKind, MemoryKind, Reading};
-use opencl3::command_queue::finish;
 use opencl3::event::release_event;
 use opencl3::memory::release_mem_object;
 
@@ -62,7 +61,8 @@ impl OpenCl {
         let room = match &self.apu {
             Some(apu) => apu.total_bytes,
             None if self.properties.overcommits => u64::MAX,
-            None => self.hardware.total_bytes()?,
+            // A total of 0 is unknown, and leaves the refusing to the driver.
+            None => Some(self.hardware.total_bytes()?).filter(|total| *total > 0).unwrap_or(u64::MAX),
         };
         let add = |held: u64| held.checked_add(bytes).filter(|sum| *sum <= room);
         self.held_bytes.try_update(Ordering::Relaxed, Ordering::Relaxed, add).map(drop).map_err(|_| {
@@ -144,7 +144,7 @@ unsafe impl DeviceApi for OpenCl {
     }
 
     fn sync(&self) -> DriverResult<()> {
-        self.context.get().map_or(Ok(()), |context| check("clFinish", finish(context.queue.raw())))
+        self.context.get().map_or(Ok(()), |context| stream::drain(&context.queue, QUEUED_WORK))
     }
 
     unsafe fn record_event(&self, _: RawStream) -> DriverResult<RawEvent> {
@@ -181,7 +181,7 @@ unsafe impl DeviceApi for OpenCl {
     }
 }
 
-// SAFETY: a mapping is checked for alignment and lasts until it is freed, and copies go through the one queue.
+// SAFETY: an aligned part of a mapping is lent, which lasts until it is freed, and copies go through the one queue.
 unsafe impl PinnedApi for OpenCl {
     unsafe fn alloc_pinned(&self, bytes: u64) -> DriverResult<(RawPinned, NonNull<u8>)> {
         Pinned::alloc(self.context()?, bytes)

@@ -19,6 +19,9 @@ use crate::error::{as_shortage, check, is_ambiguous};
 use crate::handle::{Owned, decode, decode_object, object};
 use crate::stream::{self, Queued};
 
+/// What core relies on for pinned memory.
+const PINNED_ALIGNMENT: usize = 64;
+
 /// The refusal of a call that takes memory. A marker takes none, and so fails only if the context is broken.
 fn refused(context: &Context, error: DriverError) -> DriverError {
     // SAFETY: the marker's event is alive.
@@ -87,11 +90,22 @@ pub(crate) unsafe fn exactly(span: Span) -> DriverResult<Owned> {
 /// addresses in reads and writes of other buffers, and transfer them directly.
 pub(crate) struct Pinned {
     mem: Owned,
-    start: *mut u8,
+    mapping: NonNull<u8>,
 }
 
 impl Pinned {
     pub fn alloc(context: &Context, bytes: u64) -> DriverResult<(RawPinned, NonNull<u8>)> {
+        let mut pinned = Self::map(context, bytes)?;
+        // OpenCL promises no alignment for a mapping. Most drivers give a page's, and are asked for no more than is used.
+        if pinned.padding() > 0 {
+            pinned.free(context)?;
+            pinned = Self::map(context, bytes.saturating_add(PINNED_ALIGNMENT as u64))?;
+        }
+        let start = pinned.start();
+        Ok((RawPinned(Box::into_raw(Box::new(pinned)).expose_provenance() as u64), start))
+    }
+
+    fn map(context: &Context, bytes: u64) -> DriverResult<Self> {
         let mem = create(context, CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, bytes)?;
         let (queue, access, mut start) = (&context.side_queue, CL_MAP_READ | CL_MAP_WRITE, ptr::null_mut());
         // SAFETY: the buffer is alive, and has `bytes`.
@@ -110,16 +124,18 @@ impl Pinned {
             Queued::new(queue, "clEnqueueMapBuffer", event)
         };
         mapping.map_err(|error| refused(context, error))?.wait()?;
-        let pinned = Self { mem, start: start.cast() };
-        let Some(start) = NonNull::new(pinned.start).filter(|start| start.addr().get() % 64 == 0) else {
-            pinned.free(context)?;
-            return Err(DriverError::new(
-                DriverErrorKind::Unsupported,
-                "clEnqueueMapBuffer",
-                "its pointer is not aligned to 64 bytes",
-            ));
-        };
-        Ok((RawPinned(Box::into_raw(Box::new(pinned)).expose_provenance() as u64), start))
+        let refusal = || DriverError::new(DriverErrorKind::Other, "clEnqueueMapBuffer", "it gave a null pointer");
+        Ok(Self { mem, mapping: NonNull::new(start.cast()).ok_or_else(refusal)? })
+    }
+
+    /// The bytes of the mapping that come before its first aligned one.
+    fn padding(&self) -> usize {
+        self.mapping.addr().get().wrapping_neg() % PINNED_ALIGNMENT
+    }
+
+    fn start(&self) -> NonNull<u8> {
+        // SAFETY: `alloc` keeps only a mapping that has room for its padding.
+        unsafe { self.mapping.add(self.padding()) }
     }
 
     /// # Safety
@@ -135,14 +151,15 @@ impl Pinned {
     /// The span's handle came from [`Self::alloc`], and is alive.
     pub unsafe fn pointer(span: PinnedSpan) -> *mut u8 {
         // SAFETY: the caller's promise.
-        unsafe { (*object(span.allocation.0).cast::<Self>()).start.add(span.offset as usize) }
+        unsafe { (*object(span.allocation.0).cast::<Self>()).start().as_ptr().add(span.offset as usize) }
     }
 
     pub fn free(self, context: &Context) -> DriverResult<()> {
         let queue = &context.side_queue;
-        // SAFETY: `start` is this buffer's mapping.
+        // SAFETY: the mapping is this buffer's.
         let unmapping = unsafe {
-            let event = enqueue_unmap_mem_object(queue.raw(), self.mem.raw(), self.start.cast(), 0, ptr::null());
+            let event =
+                enqueue_unmap_mem_object(queue.raw(), self.mem.raw(), self.mapping.as_ptr().cast(), 0, ptr::null());
             Queued::new(queue, "clEnqueueUnmapMemObject", event)
         };
         unmapping?.wait()

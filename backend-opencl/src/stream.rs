@@ -33,7 +33,7 @@ impl<'a> Queued<'a> {
 
     pub fn wait(self) -> DriverResult<()> {
         // SAFETY: `self` holds the event.
-        unsafe { wait(self.call, self.event.raw()) }.inspect_err(|_| _ = finish(self.queue.raw()))
+        unsafe { wait(self.call, self.event.raw()) }.inspect_err(|_| _ = drain(self.queue, self.call))
     }
 }
 
@@ -68,6 +68,15 @@ pub(crate) fn marker(queue: &Owned) -> DriverResult<Owned> {
     // A driver may hold commands back until a flush, and polling an event causes none.
     check("clFlush", flush(queue.raw()))?;
     Ok(queued.event)
+}
+
+/// Waits for all that is on `queue`. A failure of that work is put down to `call`.
+///
+/// `clFinish` alone is not enough: Rusticl 22.3 waits there only for commands that have not been flushed.
+pub(crate) fn drain(queue: &Owned, call: &'static str) -> DriverResult<()> {
+    // SAFETY: the marker's event is alive.
+    let waited = marker(queue).and_then(|marker| unsafe { wait(call, marker.raw()) });
+    check("clFinish", finish(queue.raw())).and(waited)
 }
 
 fn parts(span: Span) -> (*mut c_void, usize, usize) {

@@ -6,7 +6,10 @@
 //! waited for. `vague` refuses it with `CL_OUT_OF_RESOURCES`, which `faulted` gives for all work after
 //! `clFinish` has been called once, as if a kernel had gone out of bounds, and `faulted-late` only for
 //! waits. `rusticl` is an APU with as much again in host memory. It states only its carve-out, and does
-//! not call itself unified; `rusticl-26` states the sum, and does.
+//! not call itself unified; `rusticl-26` states the sum, and does. `sizeless` states a total of 0.
+//!
+//! A command ends when it or a later one is waited for, or in `clFinish`, which on `hasty` waits for nothing.
+//! A mapping starts 16 bytes past a multiple of 64.
 #![allow(non_snake_case)]
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -15,11 +18,15 @@ const TOTAL: usize = 64 << 20;
 const MAX_ALLOCATION: usize = TOTAL * 3 / 4;
 const ALLOCATION_FAILURE: i32 = -4;
 const OUT_OF_RESOURCES: i32 = -5;
+const SUBMITTED: i32 = 2;
 const INVALID_VALUE: i32 = -30;
 const INVALID_BUFFER_SIZE: i32 = -61;
 
 static USED: AtomicUsize = AtomicUsize::new(16 << 20);
 static HAS_FAULTED: AtomicBool = AtomicBool::new(false);
+/// The number of commands that have been queued, and of those that have ended.
+static QUEUED: AtomicUsize = AtomicUsize::new(0);
+static ENDED: AtomicUsize = AtomicUsize::new(0);
 
 /// Platforms, devices, contexts and queues are all a place in the list, from 1.
 type Id = usize;
@@ -27,6 +34,19 @@ type Id = usize;
 struct Mem {
     size: usize,
     is_resident: bool,
+    /// The mapping, with a margin of zeros at each end.
+    host: Vec<u8>,
+}
+
+impl Mem {
+    fn mapping_offset(&self) -> usize {
+        self.host.as_ptr().align_offset(64) + 16
+    }
+}
+
+struct Event {
+    number: usize,
+    status: i32,
 }
 
 fn platforms() -> Vec<String> {
@@ -98,6 +118,7 @@ unsafe extern "C" fn clGetDeviceInfo(device: Id, query: u32, room: usize, out: *
         (0x1010, _) => (MAX_ALLOCATION as u64).to_ne_bytes().into(), // MAX_MEM_ALLOC_SIZE
         (0x1019, _) => uints(&[4096]),                               // MEM_BASE_ADDR_ALIGN
         (0x101F, "rusticl-26") => (2 * TOTAL as u64).to_ne_bytes().into(),
+        (0x101F, "sizeless") => 0_u64.to_ne_bytes().into(),
         (0x101F, _) => (TOTAL as u64).to_ne_bytes().into(),          // GLOBAL_MEM_SIZE
         (0x102B, "amd") => text("gfx90a:sramecc+:xnack-"),           // NAME
         (0x102B, _) => text(&format!("{name} test double")),
@@ -151,7 +172,7 @@ unsafe extern "C" fn clCreateBuffer(_: Id, _: u64, size: usize, _: usize, status
         return std::ptr::null_mut();
     }
     *status = 0;
-    Box::into_raw(Box::new(Mem { size, is_resident: false }))
+    Box::into_raw(Box::new(Mem { size, is_resident: false, host: Vec::new() }))
 }
 
 #[no_mangle]
@@ -164,7 +185,7 @@ unsafe extern "C" fn clEnqueueWriteBuffer(
     _: usize,
     _: u32,
     _: usize,
-    event: *mut *mut i32,
+    event: *mut *mut Event,
 ) -> i32 {
     if HAS_FAULTED.load(Relaxed) {
         return enqueue(queue, 0, event);
@@ -183,16 +204,52 @@ unsafe extern "C" fn clEnqueueWriteBuffer(
 }
 
 /// Queues a command that ends with `status`, unless a kernel has faulted.
-unsafe fn enqueue(queue: Id, status: i32, event: *mut *mut i32) -> i32 {
+unsafe fn enqueue(queue: Id, status: i32, event: *mut *mut Event) -> i32 {
     if HAS_FAULTED.load(Relaxed) && name(queue) == "faulted" {
         return OUT_OF_RESOURCES;
     }
-    *event = Box::into_raw(Box::new(if HAS_FAULTED.load(Relaxed) { OUT_OF_RESOURCES } else { status }));
+    let status = if HAS_FAULTED.load(Relaxed) { OUT_OF_RESOURCES } else { status };
+    *event = Box::into_raw(Box::new(Event { number: QUEUED.fetch_add(1, Relaxed) + 1, status }));
     0
 }
 
 #[no_mangle]
-unsafe extern "C" fn clEnqueueMarkerWithWaitList(queue: Id, _: u32, _: usize, event: *mut *mut i32) -> i32 {
+unsafe extern "C" fn clEnqueueMapBuffer(
+    queue: Id,
+    mem: &mut Mem,
+    _: u32,
+    _: u64,
+    _: usize,
+    _: usize,
+    _: u32,
+    _: usize,
+    event: *mut *mut Event,
+    status: *mut i32,
+) -> *mut u8 {
+    *status = enqueue(queue, 0, event);
+    mem.host = vec![0; mem.size + 256];
+    mem.host.as_mut_ptr().add(mem.mapping_offset())
+}
+
+/// Refuses another pointer than the mapping's, and a mapping whose margins were written.
+#[no_mangle]
+unsafe extern "C" fn clEnqueueUnmapMemObject(
+    queue: Id,
+    mem: &mut Mem,
+    start: *const u8,
+    _: u32,
+    _: usize,
+    event: *mut *mut Event,
+) -> i32 {
+    let (before, rest) = mem.host.split_at(mem.mapping_offset());
+    if start != rest.as_ptr() || before.iter().chain(&rest[mem.size..]).any(|byte| *byte != 0) {
+        return INVALID_VALUE;
+    }
+    enqueue(queue, 0, event)
+}
+
+#[no_mangle]
+unsafe extern "C" fn clEnqueueMarkerWithWaitList(queue: Id, _: u32, _: usize, event: *mut *mut Event) -> i32 {
     enqueue(queue, 0, event)
 }
 
@@ -202,8 +259,9 @@ extern "C" fn clFlush(_: Id) -> i32 {
 }
 
 #[no_mangle]
-unsafe extern "C" fn clWaitForEvents(_: u32, events: *const *const i32) -> i32 {
-    if **events == 0 {
+unsafe extern "C" fn clWaitForEvents(_: u32, event: &&Event) -> i32 {
+    ENDED.fetch_max(event.number, Relaxed);
+    if event.status == 0 {
         0
     } else {
         -14
@@ -211,8 +269,9 @@ unsafe extern "C" fn clWaitForEvents(_: u32, events: *const *const i32) -> i32 {
 }
 
 #[no_mangle]
-unsafe extern "C" fn clGetEventInfo(event: &i32, _: u32, room: usize, out: *mut u8, size: *mut usize) -> i32 {
-    answer(&event.to_ne_bytes(), room, out, size)
+unsafe extern "C" fn clGetEventInfo(event: &Event, _: u32, room: usize, out: *mut u8, size: *mut usize) -> i32 {
+    let status = if event.number <= ENDED.load(Relaxed) { event.status } else { SUBMITTED };
+    answer(&status.to_ne_bytes(), room, out, size)
 }
 
 #[no_mangle]
@@ -230,6 +289,9 @@ extern "C" fn clFinish(queue: Id) -> i32 {
     if name(queue).starts_with("faulted") {
         HAS_FAULTED.store(true, Relaxed);
         return OUT_OF_RESOURCES;
+    }
+    if name(queue) != "hasty" {
+        ENDED.store(QUEUED.load(Relaxed), Relaxed);
     }
     0
 }

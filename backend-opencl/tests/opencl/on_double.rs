@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use highwater_backend_opencl::interop;
-use highwater_core::{Device, DriverErrorKind, Error, Fit, MemoryKind, UnavailableKind, Uuid};
+use highwater_core::{Device, DriverErrorKind, Error, Fit, MemoryKind, Pool, UnavailableKind, Uuid};
 use libtest_mimic::{Failed, Trial};
 
 use crate::devices;
@@ -40,6 +40,9 @@ const CASES: &[(&str, &str, fn())] = &[
     ("khronos_extensions_identify_an_integrated_card", "integrated", khronos_attributes),
     ("reading_needs_no_context", "full", reads_without_context),
     ("refused_release_is_kept_and_not_thrown", "crashed", keeps_refused_release),
+    ("sync_waits_though_the_drivers_finish_does_not", "hasty", sync_ends_earlier_events),
+    ("pinned_memory_is_aligned_though_the_mapping_is_not", "nvidia", pinned_memory_is_aligned),
+    ("total_of_zero_is_unknown", "sizeless", total_is_unknown),
 ];
 
 pub fn run_if_child() -> bool {
@@ -162,6 +165,36 @@ fn keeps_refused_release() {
     let device = device();
     drop(device.alloc(1024).unwrap());
     assert!(device.take_drop_error().unwrap().to_string().contains("clReleaseMemObject"));
+}
+
+fn sync_ends_earlier_events() {
+    let device = device();
+    let stream = device.create_stream().unwrap();
+    for whole_device in [false, true] {
+        let event = stream.record_event().unwrap();
+        assert!(!event.is_done().unwrap());
+        if whole_device { device.sync() } else { stream.sync() }.unwrap();
+        assert!(event.is_done().unwrap());
+    }
+}
+
+fn pinned_memory_is_aligned() {
+    let device = device();
+    let pool = Pool::builder(&device).build().unwrap();
+    let mut host = pool.alloc_pinned(16 << 20).unwrap();
+    assert_eq!(host.as_ptr().addr() % 64, 0);
+    host.fill(1);
+    drop(host);
+    pool.trim().unwrap();
+    assert_eq!((device.stats().leaked_bytes, device.take_drop_error().map(|error| error.to_string())), (0, None));
+}
+
+fn total_is_unknown() {
+    let device = device();
+    assert!(device.memory().unwrap_err().to_string().contains("a total of 0"));
+    assert_eq!((device.total_global_memory(), device.will_fit(&[1 << 20])), (None, Fit::Unknown));
+    assert!(matches!(Pool::builder(&device).limit_fraction(0.5).build(), Err(Error::Unsupported { .. })));
+    Pool::builder(&device).limit(8 << 20).build().unwrap().alloc(1 << 20).unwrap();
 }
 
 fn blames_the_driver() {

@@ -12,6 +12,7 @@ use opencl3::kernel::{ExecuteKernel, Kernel};
 use opencl3::memory::{
     self, CL_MEM_OFFSET, CL_MEM_READ_WRITE, CL_MEM_REFERENCE_COUNT, CL_MEM_SIZE, ClMem, get_mem_object_info,
 };
+use opencl3::platform::Platform;
 use opencl3::program::Program;
 use opencl3::types::CL_BLOCKING;
 
@@ -54,7 +55,14 @@ pub fn trials(is_listing: bool) -> Vec<Trial> {
 fn obstacle(case: &str, device: &Device) -> Option<&'static str> {
     let queues = raw_device(device).queue_on_host_properties().unwrap();
     let is_linux_host = cfg!(target_os = "linux") && device.properties().kind == MemoryKind::Host;
+    let platform = Platform::new(interop::platform(device).unwrap()).name().unwrap();
     match case {
+        "queued_work_holds_back_events_but_not_allocation" if platform == "Oclgrind" => {
+            Some("Oclgrind runs the queue inside clFlush, which a held queue would never leave")
+        }
+        "allocation_leaves_host_pages_untouched" if ["Oclgrind", "rusticl"].contains(&&*platform) => {
+            Some("this driver touches them itself, in clCreateBuffer")
+        }
         "out_of_order_queue_is_refused" if queues & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE == 0 => {
             Some("the device has no such queues")
         }
