@@ -34,7 +34,7 @@ void misuse(const char *format, ...) {
 static const char *const QUIRKS[] = {
     "integrated", "mig",       "denied",      "lost",         "cloned", "inflated",       "unpaged",        "unlinked",
     "full",       "disguised", "understated", "unreservable", "lazy",   "no-rdma-create", "no-rdma-access", "unsized",
-    "no-mps",     "unshared",
+    "no-mps",     "unshared",  "no-context-event",
 };
 
 static unsigned parse_quirk(const char *name) {

@@ -89,26 +89,32 @@ static const Card *owner_of_allocation(CUdeviceptr address) {
   return find_extent(address, &extent) || extent.page ? NULL : extent.card;
 }
 
-// Unlike the calls that name a direction, this is done with pageable memory when it returns, as PyTorch expects.
+// The driver copies a pageable source to staging memory before it returns. A graph reads it at each launch.
+static int submit_staged(Stream *stream, Work work, const Card *source) {
+  if (work.from_host && work.bytes && !is_pinned((void *)work.src) && !is_captured(stream)) {
+    work.src = (uintptr_t)memcpy(malloc(work.bytes), (void *)work.src, work.bytes);
+    work.owns_src = true;
+  }
+  int status = submit(stream, work, source);
+  if (status && work.owns_src) free((void *)work.src);
+  return status;
+}
+
+// This has filled a pageable target when it returns, as PyTorch expects.
 CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t bytes, CUstream handle) {
   ENTER_STREAM(handle);
   Work work = {dst, src, bytes, !is_on_device(dst), !is_on_device(src), .dst_card = owner_of_allocation(dst)};
   bool waits = work.to_host && !is_pinned((void *)dst);
   if (waits) TRY(check_stream_capture(stream));
-  if (work.from_host && !is_pinned((void *)src) && !is_captured(stream)) {
-    work.src = (uintptr_t)memcpy(malloc(bytes), (void *)src, bytes);
-    work.owns_src = true;
-  }
-  int status = submit(stream, work, owner_of_allocation(src));
-  if (status && work.owns_src) free((void *)work.src);
-  return status ?: waits ? sync_stream(stream) : OK;
+  return submit_staged(stream, work, owner_of_allocation(src)) ?: waits ? sync_stream(stream) : OK;
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr dst, const void *src, size_t bytes, CUstream handle) {
   ENTER_STREAM(handle);
-  return submit(stream, (Work){dst, (uintptr_t)src, bytes, .from_host = true}, NULL);
+  return submit_staged(stream, (Work){dst, (uintptr_t)src, bytes, .from_host = true}, NULL);
 }
 
+// CUDA says only that a copy to pageable memory might be synchronous, so this one is not.
 CUresult cuMemcpyDtoHAsync(void *dst, CUdeviceptr src, size_t bytes, CUstream handle) {
   ENTER_STREAM(handle);
   return submit(stream, (Work){(uintptr_t)dst, src, bytes, .to_host = true}, NULL);
@@ -226,6 +232,7 @@ CUresult cuEventRecord(CUevent event, CUstream handle) {
 
 CUresult cuCtxRecordEvent(CUcontext context, CUevent event) {
   ENTER;
+  if (context->card->quirks & NO_CTX_EVENT) return NOT_SUPPORTED;
   TRY(check_card_capture(context->card));
   Stream *follower = follow_card(context->card);
   int status = record_event((Event *)event, follower);

@@ -176,14 +176,19 @@ hipError_t hipHostFree(void *pointer) {
 #else
 #define SOURCE void *
 #endif
+// HIP documents a copy as synchronous unless its `host` side is pinned.
+static int copy_with_host(Stream *stream, Work work, const void *host) {
+  return submit(stream, work, NULL) ?: is_pinned(host) || is_captured(stream) ? OK : sync_stream(stream);
+}
+
 hipError_t hipMemcpyHtoDAsync(hipDeviceptr_t dst, SOURCE src, size_t bytes, hipStream_t handle) {
   ENTER_STREAM(handle);
-  return kept(submit(stream, (Work){(uintptr_t)dst, (uintptr_t)src, bytes, .from_host = true}, NULL));
+  return kept(copy_with_host(stream, (Work){(uintptr_t)dst, (uintptr_t)src, bytes, .from_host = true}, src));
 }
 
 hipError_t hipMemcpyDtoHAsync(void *dst, hipDeviceptr_t src, size_t bytes, hipStream_t handle) {
   ENTER_STREAM(handle);
-  return kept(submit(stream, (Work){(uintptr_t)dst, (uintptr_t)src, bytes, .to_host = true}, NULL));
+  return kept(copy_with_host(stream, (Work){(uintptr_t)dst, (uintptr_t)src, bytes, .to_host = true}, dst));
 }
 
 hipError_t hipMemcpyDtoDAsync(hipDeviceptr_t dst, hipDeviceptr_t src, size_t bytes, hipStream_t handle) {

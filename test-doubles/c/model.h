@@ -64,6 +64,7 @@ enum Quirk {
   UNSIZED = 1 << 15,         // NVML lists its processes without their memory, as under Windows
   NO_MPS = 1 << 16,          // no MPS daemon serves it, so a client's limit means nothing
   UNSHARED = 1 << 17,        // cannot export pages as file descriptors
+  NO_CTX_EVENT = 1 << 18,    // has `cuCtxRecordEvent`, and refuses it
 };
 
 typedef struct Card {

@@ -1,8 +1,8 @@
 // Streams.
 //
 // Work runs as late as a driver could run it: when something waits for it, when it has been polled
-// for a few times, or when its queue is full. That includes copies from pageable memory, and no
-// stream waits for another unless it is told to. So a missing wait shows as wrong data.
+// for a few times, or when its queue is full. No stream waits for another unless it is told to.
+// So a missing wait shows as wrong data.
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -14,6 +14,9 @@ pub fn cases() -> Vec<Case> {
         case!(&CUDA, double_defers_work_until_it_is_polled_or_freed).cards("64"),
         case!(&CUDA, double_waits_for_every_stream_when_it_frees).cards("64"),
         case!(&ROCM, double_waits_for_every_stream_when_it_frees).cards("64"),
+        case!(&CUDA, double_reads_a_pageable_source_at_once_and_a_pinned_one_late).cards("64"),
+        case!(&ROCM, double_reads_a_pageable_source_at_once_and_a_pinned_one_late).cards("64"),
+        case!(&ROCM, double_writes_a_pageable_target_at_once).cards("64"),
         case!(&CUDA, double_aborts_on_unmapping_under_queued_work).cards("64").aborts_with("queued work still uses"),
     ]
 }
@@ -86,6 +89,31 @@ fn double_waits_for_every_stream_when_it_frees(double: &Double) {
     assert_eq!(are_done(), [false; 2]);
     unsafe { api.free(unused, 1) }.unwrap();
     assert_eq!(are_done(), [true; 2]);
+}
+
+fn double_reads_a_pageable_source_at_once_and_a_pinned_one_late(double: &Double) {
+    let api = (double.discover)().unwrap().remove(0);
+    let target = Span { allocation: unsafe { api.alloc(1) }.unwrap(), offset: 0, len: 1 };
+    double.make_current(0);
+    let upload = double.pick("cuMemcpyHtoDAsync_v2", "hipMemcpyHtoDAsync");
+    let arrives_from = |source: *mut u8| unsafe {
+        source.write(1);
+        double.call(upload, (target.allocation.0, source, 1_usize, 0_usize));
+        source.write(2);
+        let mut arrived = [0];
+        api.read(RawStream::DEFAULT, target, &mut arrived).unwrap();
+        arrived[0]
+    };
+    let (_, pinned) = unsafe { api.pinned().unwrap().alloc_pinned(1) }.unwrap();
+    assert_eq!([arrives_from(&mut 0), arrives_from(pinned.as_ptr())], [1, 2]);
+}
+
+fn double_writes_a_pageable_target_at_once(rocm: &Double) {
+    let api = (rocm.discover)().unwrap().remove(0);
+    let source = Span { allocation: unsafe { api.alloc(1) }.unwrap(), offset: 0, len: 1 };
+    unsafe { api.fill(RawStream::DEFAULT, source, 7) }.unwrap();
+    let arrived: u8 = unsafe { rocm.get("hipMemcpyDtoHAsync", |to| (to, source.allocation.0, 1_usize, 0_usize)) };
+    assert_eq!(arrived, 7);
 }
 
 fn double_aborts_on_unmapping_under_queued_work(cuda: &Double) {
