@@ -28,12 +28,13 @@ impl Event {
         Ok(Self { device: device.clone(), raw, owners: stream.owners().cloned(), _stream: kept.cloned() })
     }
 
-    /// An event that follows the work of all the device's streams. Where the driver has none, this waits for that
-    /// work if it `may_wait`, and otherwise fails.
+    /// An event that follows the work of all the device's streams. Where the driver has none or refuses it, this
+    /// waits for that work if it `may_wait`, and otherwise fails.
     pub(crate) fn record_on_all(device: &Device, may_wait: bool) -> Result<Self> {
         let raw = match device.api()?.record_device_event() {
-            Some(raw) => raw.map_err(|error| device.error(error))?,
-            None if may_wait => return device.sync().and_then(|()| Self::record(&device.default_stream())),
+            Some(Ok(raw)) => raw,
+            _ if may_wait => return device.sync().and_then(|()| Self::record(&device.default_stream())),
+            Some(Err(error)) => return Err(device.error(error)),
             None => return Err(device.unsupported("an event for all streams")),
         };
         Ok(Self { device: device.clone(), raw, owners: None, _stream: None })

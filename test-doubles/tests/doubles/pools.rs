@@ -27,6 +27,7 @@ pub fn cases() -> Vec<Case> {
         on_hip_pages(case!(&ROCM, pages_copy_between_devices).cards("256,256")),
         case!(&CUDA, fencing_the_whole_device_covers_a_stream_that_was_never_declared).cards("256"),
         on_hip_pages(case!(&ROCM, fencing_the_whole_device_covers_a_stream_that_was_never_declared).cards("256")),
+        case!(&CUDA, fencing_the_whole_device_waits_where_its_event_is_refused).cards("256:no-context-event"),
         case!(&CUDA, pages_copy_between_devices).cards("256,256"),
         case!(&CUDA, pause_gives_the_driver_its_memory_back).cards("512"),
         on_hip_pages(case!(&ROCM, pause_gives_the_driver_its_memory_back).cards("512")),
@@ -175,6 +176,10 @@ fn fencing_the_whole_device_covers_a_stream_that_was_never_declared(double: &Dou
     drop(buffer);
     pool.trim().unwrap();
     assert_eq!(pool.reserved_bytes(), 0);
+}
+
+fn fencing_the_whole_device_waits_where_its_event_is_refused(double: &Double) {
+    fencing_the_whole_device_covers_a_stream_that_was_never_declared(double);
 }
 
 fn default_pool_uses_blocks_where_addresses_cannot_be_reserved(double: &Double) {
