@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use highwater_core::{Device, Error, Result};
 
 use crate::cases::{exact_figure, exhaustible};
+use crate::excuses::thread_safe_driver;
 use crate::lock::{Company, take_turn};
 
 /// `Err` holds the reason why the case cannot run on the device.
@@ -67,6 +68,11 @@ impl Case {
     /// For a case that judges the driver's available figure, which other processes move too.
     pub(crate) fn follows_available(self) -> Self {
         Self { follows_available: true, ..self.alone().needs(exact_figure) }
+    }
+
+    /// For a case that calls the driver from several threads at once.
+    pub(crate) fn threaded(self) -> Self {
+        self.needs(thread_safe_driver)
     }
 
     pub(crate) fn needs(mut self, need: Need) -> Self {

@@ -9,8 +9,8 @@ use crate::case::{Case, Fault};
 use crate::cases::{all, copy_to};
 use crate::data::MIB;
 
-/// The most that a bounded case takes from the device.
-const CASE_BYTES: u64 = 64 * MIB;
+/// The most that a case takes from the device in [`Case::run_within`], and so the room that it needs.
+pub const CASE_BYTES: u64 = 64 * MIB;
 
 /// How a case ended, in [`Case::run_within`].
 #[derive(Clone, Debug, PartialEq, Eq)]

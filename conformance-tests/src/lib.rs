@@ -24,17 +24,19 @@
 //! | `HIGHWATER_EXHAUST=1` | Real cards are filled until they run out. Otherwise only `sim` and devices with "test double" in their name are |
 //!
 //! Cases that read a whole device's figures run alone. They keep the others out, in any process,
-//! with a lock file beside the test's executable.
+//! with a lock file beside the test's executable. Beside a driver that is known not to be thread-safe, all
+//! cases run on one thread.
 //!
 //! A program that is no test, such as `highwater check`, takes [`cases()`] and calls [`Case::run_within`] on each.
 
 mod case;
 mod cases;
 mod data;
+mod excuses;
 mod guest;
 mod lock;
 mod suite;
 
 pub use case::Case;
-pub use guest::{Outcome, cases};
+pub use guest::{CASE_BYTES, Outcome, cases};
 pub use suite::{Failure, Suite, failures};

@@ -7,6 +7,7 @@ use libtest_mimic::{Arguments, Completion, Trial};
 
 use crate::case::Case;
 use crate::cases;
+use crate::excuses::thread_safe_driver;
 
 /// The cases, for each device of some backends and for copies between every two of those devices.
 #[derive(Debug, Default)]
@@ -30,6 +31,12 @@ impl Suite {
     /// Lists or runs the tests, as the command line asks. Return the result from `main`.
     pub fn run(self) -> ExitCode {
         let mut plan = Plan { arguments: Arguments::from_args(), trials: Vec::new() };
+        if !plan.arguments.list {
+            self.devices().for_each(introduce);
+        }
+        if self.devices().any(|device| thread_safe_driver(device).is_err()) {
+            plan.arguments.test_threads = Some(1);
+        }
         let required = std::env::var("HIGHWATER_REQUIRE").unwrap_or_default();
         for name in required.split(',').map(str::trim).filter(|name| !name.is_empty()) {
             plan.require(name, self.why_missing(name));
@@ -50,10 +57,13 @@ impl Suite {
         libtest_mimic::run(&plan.arguments, plan.trials).exit_code()
     }
 
+    fn devices(&self) -> impl Iterator<Item = &Device> {
+        self.backends.iter().flat_map(|(_, devices)| devices).flatten()
+    }
+
     fn add_devices(&self, plan: &mut Plan, backend: &str, devices: &[Device]) {
-        let everyone = self.backends.iter().flat_map(|(_, devices)| devices).flatten();
         for (index, device) in devices.iter().enumerate() {
-            let copies = everyone.clone().filter(|other| *other != device).map(cases::copy_to);
+            let copies = self.devices().filter(|other| *other != device).map(cases::copy_to);
             for case in cases::all().into_iter().chain(copies) {
                 plan.add(format!("conformance::{backend}::{index}::{}", case.name), case, device.clone());
             }
@@ -67,6 +77,13 @@ impl Suite {
             None => Some("this suite has no backend of that name".to_owned()),
         }
     }
+}
+
+/// A test's name has only the device's number, which does not say what driver a pass was on.
+fn introduce(device: &Device) {
+    let name = device.device_name().unwrap_or_else(|| "unnamed".to_owned());
+    let version = device.driver_version().map(|version| format!(", version {version}")).unwrap_or_default();
+    eprintln!("{device} is {name}{version}");
 }
 
 struct Plan {

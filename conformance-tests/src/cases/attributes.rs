@@ -20,9 +20,10 @@ fn attributes_agree(dev: &Device) -> Result<()> {
     for size in [dev.warp_size(), dev.image_pitch_alignment()].into_iter().flatten() {
         assert!(size.is_power_of_two(), "the warp size or the pitch alignment is {size}");
     }
-    // From 10 MHz to 20 GHz, which a figure in MHz or in Hz is not.
+    // From 10 MHz to 20 GHz, which a figure in MHz or in Hz is not. OpenCL counts whole MHz, and allows as few as 1.
+    let is_khz = |khz: u64| khz < 20_000_000 && (khz >= 10_000 || khz.is_multiple_of(1000));
     let khz = dev.max_clock_rate();
-    assert!(khz.is_none_or(|khz| (10_000..20_000_000).contains(&khz)), "the clock rate is {khz:?} kHz");
+    assert!(khz.is_none_or(is_khz), "the clock rate is {khz:?} kHz");
     for version in [dev.compute_version(), dev.api_version()].into_iter().flatten() {
         let parts: Result<Vec<u32>, _> = version.split('.').map(str::parse).collect();
         assert!(parts.is_ok_and(|parts| matches!(parts.len(), 2 | 3)), "{version:?} is no version");

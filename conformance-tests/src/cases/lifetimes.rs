@@ -14,11 +14,11 @@ pub fn all() -> Vec<Case> {
         case!(buffers_are_distinct_and_aligned),
         case!(a_source_may_be_dropped_with_its_copy_queued),
         case!(drops_in_any_order_on_any_thread).alone(),
-        case!(many_threads_share_the_device).alone(),
+        case!(many_threads_share_the_device).alone().threaded(),
     ]
 }
 
-/// Runs `work` on `count` threads at once.
+/// Runs `work` on `count` threads at once. Mark the case as [`threaded`](Case::threaded).
 pub fn on_threads(count: u64, work: impl Fn(u64) -> Result<()> + Sync) -> Result<()> {
     let work = &work;
     thread::scope(|scope| {

@@ -10,7 +10,8 @@ use crate::case::{Case, case};
 use crate::data::{MIB, assert_holds, assert_same, holding, pattern};
 
 pub fn all() -> Vec<Case> {
-    let on_each = [on_each_backing!(parts_are_written_at_once), on_each_backing!(a_chosen_alignment_holds)];
+    let on_each =
+        [on_each_backing!(parts_are_written_at_once).map(Case::threaded), on_each_backing!(a_chosen_alignment_holds)];
     let own =
         [case!(a_copy_within_a_buffer_may_overlap), case!(ranged_transfers_keep_to_their_ranges).needs(pinned_memory)];
     on_each.into_iter().flatten().chain(own).collect()

@@ -23,7 +23,7 @@ pub fn all() -> Vec<Case> {
         on_each_backing!(large_copies_keep_to_odd_offsets),
         on_each_backing!(the_limit_holds_and_says_so),
         on_each_backing!(trim_waits_and_spares_live_buffers),
-        on_each_backing!(many_threads_share_the_pool),
+        on_each_backing!(many_threads_share_the_pool).map(Case::threaded),
         on_each_backing!(a_warm_pool_calls_no_driver).map(Case::alone),
         on_each_backing!(trim_gives_memory_back_to_the_driver).map(Case::follows_available),
         on_each_backing!(runs_out_of_memory_and_recovers).map(Case::fills_the_device),

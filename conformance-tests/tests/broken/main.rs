@@ -94,6 +94,20 @@ fn an_attribute_in_the_wrong_unit_is_caught() {
 }
 
 #[test]
+fn a_clock_of_one_megahertz_passes() {
+    assert_passes(&toy(Flaw::SlowClock), "attributes_agree");
+}
+
+#[test]
+fn a_known_fault_excuses_only_its_version_and_its_cases() {
+    let [faulty, later] = ["Oclgrind 21.10", "Oclgrind 21.10.1"].map(|version| toy(Flaw::Version(version)));
+    let outcome = as_guest(&faulty, "many_threads_share_the_device");
+    assert!(matches!(&outcome, Outcome::Skipped(reason) if reason.contains("Oclgrind 21.10")), "{outcome:?}");
+    assert_eq!(as_guest(&faulty, "drops_in_any_order_on_any_thread"), Outcome::Passed);
+    assert_eq!(as_guest(&later, "many_threads_share_the_device"), Outcome::Passed);
+}
+
+#[test]
 fn running_out_as_another_error_is_caught() {
     assert_caught(&toy(Flaw::HidesOutOfMemory), "runs_out_of_memory_and_recovers", "expected Error::OutOfMemory");
 }

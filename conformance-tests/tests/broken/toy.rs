@@ -21,6 +21,10 @@ pub enum Flaw {
     IgnoresOffsetIn(&'static str),
     FillsWholeWords,
     ClockInMegahertz,
+    /// No flaw: a simulator may state 1 MHz.
+    SlowClock,
+    /// None either, but the driver gives this version.
+    Version(&'static str),
     HidesOutOfMemory,
     FailsToFree,
     IgnoresWaits,
@@ -156,6 +160,8 @@ unsafe impl DeviceApi for Toy {
             DeviceAttr::Exist => AttrValue::Bool(true),
             DeviceAttr::DeviceName => AttrValue::Text("toy test double".into()),
             DeviceAttr::MaxClockRate if self.flaw == Flaw::ClockInMegahertz => AttrValue::Int(1500),
+            DeviceAttr::MaxClockRate if self.flaw == Flaw::SlowClock => AttrValue::Int(1000),
+            DeviceAttr::DriverVersion if let Flaw::Version(version) = self.flaw => AttrValue::Text(version.into()),
             DeviceAttr::TotalGlobalMemory | DeviceAttr::MaxAllocationBytes => AttrValue::Int(TOTAL),
             DeviceAttr::AvailableGlobalMemory => AttrValue::Int(self.available()),
             _ => return None,
