@@ -82,6 +82,17 @@ impl Checked {
         }
     }
 
+    /// What to tell the user, if the verdict is incomplete.
+    pub fn obstacle(&self) -> &'static str {
+        if self.with(Status::NoRoom).any(|case| !case.ending.is_too_small) {
+            "free some memory, and check again"
+        } else if self.with(Status::NoRoom).next().is_some() {
+            "too small for some cases, even when empty"
+        } else {
+            "no case could be judged"
+        }
+    }
+
     pub fn peak_bytes(&self) -> Option<u64> {
         self.cases.iter().filter_map(|case| case.ending.peak_bytes).max()
     }

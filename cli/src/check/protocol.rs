@@ -74,11 +74,13 @@ pub struct Ending {
     /// The most that the worker's buffers and pools have held on the device so far.
     pub peak_bytes: Option<u64>,
     pub copy_rates: Option<CopyRates>,
+    /// Whether the device would have too little room even if nobody else used it.
+    pub is_too_small: bool,
 }
 
 impl Ending {
     pub fn passed() -> Self {
-        Self { status: Status::Passed, message: None, peak_bytes: None, copy_rates: None }
+        Self { status: Status::Passed, message: None, peak_bytes: None, copy_rates: None, is_too_small: false }
     }
 
     pub fn new(status: Status, message: impl Into<String>) -> Self {

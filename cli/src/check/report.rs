@@ -39,13 +39,18 @@ impl Findings {
     fn conclude(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let verdict = self.verdict();
         let concerned = self.devices.iter().filter(|device| device.verdict() == verdict);
-        let ids = Vec::from_iter(concerned.map(|device| escaped(&device.id))).join(", ");
-        let is_short = self.devices.iter().any(|device| device.with(Status::NoRoom).next().is_some());
+        let ids = Vec::from_iter(concerned.clone().map(|device| escaped(&device.id))).join(", ");
         match verdict {
             Verdict::Passed => write!(f, "PASSED on {ids}.")?,
             Verdict::Failed => write!(f, "FAILED on {ids}. Please paste this report into a bug.")?,
-            Verdict::Incomplete if is_short => write!(f, "INCOMPLETE on {ids}: free some memory, and check again.")?,
-            Verdict::Incomplete => write!(f, "INCOMPLETE on {ids}: no case could be judged.")?,
+            Verdict::Incomplete => {
+                let mut by_obstacle = BTreeMap::<_, Vec<_>>::new();
+                concerned
+                    .for_each(|device| by_obstacle.entry(device.obstacle()).or_default().push(escaped(&device.id)));
+                let sentence = |(obstacle, ids): (_, Vec<_>)| format!("INCOMPLETE on {}: {obstacle}.", ids.join(", "));
+                let sentences = Vec::from_iter(by_obstacle.into_iter().map(sentence)).join(" ");
+                f.write_str(if sentences.is_empty() { "INCOMPLETE: there is no device." } else { &sentences })?;
+            }
         }
         if let Some(text) = &self.only {
             write!(f, " Only cases with {text:?} in their names were run.")?;

@@ -37,13 +37,13 @@ pub fn work() -> Result<()> {
             let _ = writeln!(io::stderr(), "at {}:{}", file.display(), place.line());
         }
     }));
-    let mut has_context = false;
+    let mut opened = None;
     for line in requests {
         match serde_json::from_str(&line)? {
             Request::List { name } => answer(&list(&name))?,
             Request::Describe { device } => answer(&highwater::device(&device).ok().map(|device| describe(&device)))?,
             Request::Run { device, case } => {
-                let mut ending = run(&device, &case, &mut has_context).unwrap_or_else(|error| refused(&error));
+                let mut ending = run(&device, &case, &mut opened).unwrap_or_else(|error| refused(&error));
                 ending.message = ending.message.map(shortened);
                 answer(&ending)?;
             }
@@ -88,6 +88,8 @@ fn describe(device: &Device) -> Facts {
         _ if name.is_none() => Kind::Unknown,
         _ if name.as_ref().is_some_and(|name| name.contains("test double")) => Kind::TestDouble,
         MemoryKind::Host => Kind::SoftwareDriver,
+        // A driver can make a device up, as RADV does to compile shaders, and then it has no size.
+        _ if device.total_global_memory().is_none() => Kind::Unknown,
         _ => Kind::Hardware,
     };
     Facts {
@@ -114,21 +116,35 @@ pub fn case_names(id: &str) -> Result<Vec<String>> {
     Ok(suite(id)?.iter().map(Case::name).chain([COPY_RATES]).map(str::to_owned).collect())
 }
 
-fn run(id: &str, name: &str, has_context: &mut bool) -> Result<Ending> {
+/// A device whose context this worker has opened.
+struct Opened {
+    /// What was in use before that.
+    others_bytes: Option<u64>,
+}
+
+fn run(id: &str, name: &str, opened: &mut Option<Opened>) -> Result<Ending> {
     let device = highwater::device(id)?;
-    if !*has_context {
+    if opened.is_none() {
+        let reading = device.memory();
+        let is_unsupported =
+            matches!(&reading, Err(Error::Driver { error, .. }) if error.kind == DriverErrorKind::Unsupported);
+        if is_unsupported && device.total_global_memory().is_none() {
+            return Ok(Ending::new(Status::Skipped, "the device's size is unknown, so no share of it is safe to take"));
+        }
         // Where only a context can read the card, the driver's refusal of one has to do.
-        if let Some(reason) = device.memory().ok().and_then(|reading| share::no_context(device.backend(), &reading)) {
+        if let Some(reason) = reading.as_ref().ok().and_then(|reading| share::no_context(device.backend(), reading)) {
             return Ok(Ending::new(Status::NoRoom, reason));
         }
         // Opens the context, so that the share is of what that leaves.
         device.create_stream()?;
-        *has_context = true;
+        *opened = Some(Opened { others_bytes: reading.ok().and_then(|reading| reading.used_bytes()) });
     }
     let host = highwater::device("cpu")?.available_global_memory();
-    let room = share::room_bytes(&device.memory()?, host);
+    let (kind, reading) = (device.properties().kind, device.memory()?);
+    let room = share::room_bytes(kind, &reading, host);
     let mut ending = if name == COPY_RATES { time_copies(&device, room)? } else { run_case(&device, name, room)? };
     ending.peak_bytes = Some(device.stats().peak_reserved_bytes);
+    ending.is_too_small = share::is_too_small(kind, &reading, opened.as_ref().and_then(|opened| opened.others_bytes));
     Ok(ending)
 }
 

@@ -27,6 +27,7 @@ pub fn trials(arguments: &Arguments) -> Vec<Trial> {
         the_pattern_test_catches_memory_that_is_reused_too_early,
         a_full_card_is_left_alone,
         a_small_card_gives_a_quarter_at_most,
+        only_a_card_in_use_is_to_be_freed,
         what_highwater_works_around_is_no_failure,
         a_lost_card_gives_a_short_report,
         a_stuck_worker_ends_with_its_supervisor,
@@ -174,6 +175,12 @@ fn a_small_card_gives_a_quarter_at_most() {
     let device = checked(&mut on_card("256", "", &["cuda"]), 3);
     assert_eq!(named(&device, "passed"), ["copy_rates"]);
     assert!((1..=48 << 20).contains(&device["peak_bytes"].as_u64().unwrap()), "{device}");
+}
+
+fn only_a_card_in_use_is_to_be_freed() {
+    let report = report(&mut on_card("256,2048:full", "", &["cuda", "--only", FILLS]), 3);
+    assert!(report.contains("INCOMPLETE on cuda:0: too small for some cases"), "{report}");
+    assert!(report.contains("INCOMPLETE on cuda:1: free some memory"), "{report}");
 }
 
 fn what_highwater_works_around_is_no_failure() {
