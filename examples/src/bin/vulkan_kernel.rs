@@ -1,6 +1,8 @@
 //! Squares numbers in a pooled buffer with a compute shader, launched through ash.
 //!
 //! The shader is `vulkan_kernel.comp`, which says how `vulkan_kernel.spv` is made from it.
+//!
+//! Takes a device's name, such as `vulkan:1`. The default is the first Vulkan device.
 #![allow(unsafe_code)]
 
 use std::error::Error;
@@ -15,7 +17,7 @@ const COUNT: u32 = 1000;
 const GROUP_SIZE: u32 = 64;
 
 fn main() -> Result<()> {
-    let dev = highwater::device("vulkan")?;
+    let dev = highwater::device(&std::env::args().nth(1).unwrap_or("vulkan".into()))?;
     let pool = Pool::builder(&dev).build()?;
     let mut neighbour = pool.alloc(1024)?;
     neighbour.write(0, &[7; 1024])?;
