@@ -1,0 +1,1 @@
+"""The code of `scripts/hardware`. `checks.py` lists what it checks."""
