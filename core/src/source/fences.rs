@@ -275,8 +275,10 @@ impl Source {
             let arenas: Vec<_> = self.with(|heap, _| heap.busy_arenas().collect());
             arenas.into_iter().map(|arena| last_use(fences, arena)).collect()
         });
+        let spans_device = self.with(|heap, _| heap.config().fences_whole_device);
+        let sync = |stream: &Stream| if spans_device { self.device.sync() } else { stream.sync() };
         let wait = |(arena, epoch, event, stream): (_, _, Option<Arc<Event>>, Option<Stream>)| {
-            event.map_or_else(|| stream.as_ref().map_or(Ok(()), Stream::sync), |event| event.sync())?;
+            event.map_or_else(|| stream.as_ref().map_or(Ok(()), sync), |event| event.sync())?;
             self.with(|heap, ledger| heap.finish(arena, epoch, Some(ledger)));
             Ok(())
         };
