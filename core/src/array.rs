@@ -99,7 +99,7 @@ impl Array {
     pub fn write<T: Element>(&mut self, data: &[T]) -> Result<()> {
         self.check_holds(T::DTYPE)?;
         check_elements(&self.shape, self.dtype, data.len())?;
-        self.buffer.write(0, bytemuck::cast_slice(data))
+        self.buffer.write(0, T::as_bytes(data))
     }
 
     /// Reads the values. Any byte but zero is a `true`.

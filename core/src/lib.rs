@@ -28,6 +28,7 @@ mod source;
 mod sync;
 mod text;
 mod tlsf;
+#[cfg(feature = "trace")]
 pub mod trace;
 mod types;
 
@@ -35,7 +36,7 @@ pub use allocator::{Allocator, Direct};
 pub use array::Array;
 pub use buffer::{Buffer, SplitError, Transfer, TransferError};
 pub use device::{Device, Event, Stream};
-pub use driver::DeviceApi;
+pub use driver::{DeviceApi, Properties};
 pub use gauge::Gauge;
 pub use half::{bf16, f16};
 pub use ledger::{External, PeakScope};

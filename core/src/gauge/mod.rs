@@ -20,6 +20,7 @@
 
 #[cfg(feature = "metrics")]
 mod bridge;
+#[cfg(feature = "distribution")]
 mod distribution;
 
 use std::cell::Cell;
@@ -31,6 +32,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 #[cfg(feature = "metrics")]
 pub use bridge::MetricsBridge;
+#[cfg(feature = "distribution")]
 pub use distribution::{Distribution, Window};
 
 use crate::device::Device;

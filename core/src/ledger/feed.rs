@@ -33,6 +33,7 @@ pub(crate) struct Change {
     pub tag: Arc<str>,
     /// What stands in for the holder's site, in an allocation or a failure.
     pub stack: Option<CallStack>,
+    #[cfg_attr(not(feature = "trace"), expect(dead_code, reason = "only a trace has a column for it"))]
     pub thread: u64,
     pub time: SystemTime,
 }

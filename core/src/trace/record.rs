@@ -1,7 +1,7 @@
 //! Recording a trace.
 
 use std::collections::HashSet;
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 use std::sync::{Arc, Mutex};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -28,7 +28,7 @@ pub struct Recorder {
 struct Sink(Mutex<Option<Output>>);
 
 struct Output {
-    rows: csv::Writer<Box<dyn Write + Send>>,
+    rows: BufWriter<Box<dyn Write + Send>>,
     live: HashSet<u64>,
     has_locations: bool,
     outcome: io::Result<()>,
@@ -37,11 +37,10 @@ struct Output {
 impl Recorder {
     /// Starts recording to `output`, which it buffers.
     pub fn start(device: &Device, output: impl Write + Send + 'static) -> Self {
-        let mut rows = csv::Writer::from_writer(Box::new(output) as Box<dyn Write + Send>);
+        let mut rows = BufWriter::new(Box::new(output) as Box<dyn Write + Send>);
         let has_locations = device.ledger().sites.is_some();
         let columns = ["Thread", "Time", "Action", "Pointer", "Size", "Stream", "Tag"];
-        let outcome =
-            rows.write_record(columns.into_iter().chain(has_locations.then_some("Location"))).map_err(io_error);
+        let outcome = write_row(&mut rows, columns.into_iter().chain(has_locations.then_some("Location")));
         let sink = Arc::new(Sink(Mutex::new(Some(Output { rows, live: HashSet::new(), has_locations, outcome }))));
         device.ledger().feed.add(sink.clone());
         Self { device: device.clone(), sink }
@@ -107,16 +106,23 @@ impl Listener for Sink {
             .chain(output.has_locations.then(|| if action == "free" { String::new() } else { location() }));
         // Stands if the output panics.
         output.outcome = Err(io::Error::other("the output panicked"));
-        output.outcome = output.rows.write_record(row).map_err(io_error);
+        output.outcome = write_row(&mut output.rows, row);
     }
 }
 
-/// The output's own error, with its kind.
-fn io_error(error: csv::Error) -> io::Error {
-    match error.into_kind() {
-        csv::ErrorKind::Io(error) => error,
-        other => io::Error::other(format!("{other:?}")),
+fn write_row(output: &mut impl Write, cells: impl Iterator<Item = impl AsRef<[u8]>>) -> io::Result<()> {
+    let mut writer = csv_core::Writer::new();
+    let mut cells = cells.peekable();
+    let mut text = Vec::new();
+    while let Some(cell) = cells.next() {
+        // At worst each byte is doubled, between two quotes and before a comma or a line end.
+        text.resize(2 * cell.as_ref().len() + 3, 0);
+        let (_, _, len) = writer.field(cell.as_ref(), &mut text);
+        let end = if cells.peek().is_some() { csv_core::Writer::delimiter } else { csv_core::Writer::terminator };
+        let (_, end_len) = end(&mut writer, &mut text[len..]);
+        output.write_all(&text[..len + end_len])?;
     }
+    Ok(())
 }
 
 fn time_of_day(time: SystemTime) -> String {

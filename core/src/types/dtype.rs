@@ -3,16 +3,20 @@
 use std::fmt;
 use std::str::FromStr;
 
+use half::slice::HalfFloatSliceExt;
+use half::vec::HalfBitsVecExt;
 use half::{bf16, f16};
 
 use super::Error;
 
 mod sealed {
-    pub trait Stored: bytemuck::NoUninit {
+    pub trait Stored: Sized {
         /// A type of the same size for which all bits are valid.
         type Bits: bytemuck::Pod;
 
         fn from_stored(bits: Vec<Self::Bits>) -> Vec<Self>;
+
+        fn as_bytes(items: &[Self]) -> &[u8];
     }
 }
 
@@ -174,11 +178,34 @@ macro_rules! stored_as_is {
             fn from_stored(bits: Vec<Self>) -> Vec<Self> {
                 bits
             }
+
+            fn as_bytes(items: &[Self]) -> &[u8] {
+                bytemuck::cast_slice(items)
+            }
         }
     )*};
 }
 
-stored_as_is!(i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64);
+stored_as_is!(i8, i16, i32, i64, u8, u16, u32, u64, f32, f64);
+
+// These are `Pod` only with a feature of `half` that brings a derive macro into every build.
+macro_rules! stored_as_u16 {
+    ($($type:ty),*) => {$(
+        impl sealed::Stored for $type {
+            type Bits = u16;
+
+            fn from_stored(bits: Vec<u16>) -> Vec<Self> {
+                bits.reinterpret_into()
+            }
+
+            fn as_bytes(items: &[Self]) -> &[u8] {
+                bytemuck::cast_slice(items.reinterpret_cast())
+            }
+        }
+    )*};
+}
+
+stored_as_u16!(f16, bf16);
 
 impl sealed::Stored for bool {
     type Bits = u8;
@@ -186,6 +213,10 @@ impl sealed::Stored for bool {
     fn from_stored(bits: Vec<u8>) -> Vec<Self> {
         // A kernel may have left any byte there, and only 0 and 1 are a `bool`.
         bits.into_iter().map(|byte| byte != 0).collect()
+    }
+
+    fn as_bytes(items: &[Self]) -> &[u8] {
+        bytemuck::cast_slice(items)
     }
 }
 

@@ -72,6 +72,19 @@ fn hostile_tags_stay_text_and_survive_the_round_trip() {
 }
 
 #[test]
+fn cells_are_quoted_as_the_csv_crate_quotes_them() {
+    let sim = Sim::new(GIB);
+    let tags = ["", "plain", "a,b", "\"", "\"\"\"\"", "say \"hi\", é"];
+    let csv = record(sim.device(), || tags.iter().for_each(|tag| drop(sim.device().tagged(tag).alloc(1))));
+    let mut theirs = csv::Writer::from_writer(Vec::new());
+    for row in csv::ReaderBuilder::new().has_headers(false).from_reader(csv.as_bytes()).records() {
+        theirs.write_record(&row.unwrap()).unwrap();
+    }
+    assert_eq!(csv.as_bytes(), theirs.into_inner().unwrap());
+    assert_eq!(Trace::read(csv.as_bytes()).unwrap().tags(), tags);
+}
+
+#[test]
 #[cfg_attr(miri, ignore = "too slow")]
 fn a_full_output_fails_the_recording_and_not_the_allocations() {
     let sim = Sim::new(GIB);
