@@ -26,8 +26,7 @@ pub fn all() -> Vec<Case> {
         case!(any_byte_but_zero_is_true),
         case!(wrong_dtype_or_length_changes_nothing),
     ];
-    let dtypes = DType::ALL.iter().chain(DType::PACKED);
-    cases.extend(dtypes.map(|&dtype| Case::new(format!("zeros::{dtype}"), move |dev| zeros(dev, dtype))));
+    cases.extend(DType::ALL.iter().map(|&dtype| Case::new(format!("zeros::{dtype}"), move |dev| zeros(dev, dtype))));
     cases
 }
 

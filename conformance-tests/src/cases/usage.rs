@@ -22,7 +22,7 @@ pub fn all() -> Vec<Case> {
         case!(memory_estimate_leaves_room_for_what_fits).alone().needs(estimate),
         case!(ledger_follows_allocations).alone(),
     ];
-    DType::ALL.iter().map(usage).chain(others).collect()
+    DType::ALL.iter().filter(|dtype| dtype.bits() >= 8).map(usage).chain(others).collect()
 }
 
 pub fn exact_figure(dev: &Device) -> Result<(), &'static str> {

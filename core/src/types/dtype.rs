@@ -36,11 +36,11 @@ macro_rules! dtypes {
         /// parsed from that name or from safetensors'.
         ///
         /// ```
-        /// # use highwater_core::DType;
+        /// # use highwater::DType;
         /// let dtype: DType = "bfloat16".parse()?;
         /// assert_eq!((dtype, dtype.item_size()), (DType::BF16, 2));
         /// assert_eq!("F8_E4M3".parse::<DType>()?.name(), "float8_e4m3fn");
-        /// # Ok::<(), highwater_core::Error>(())
+        /// # Ok::<(), highwater::Error>(())
         /// ```
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
@@ -51,11 +51,8 @@ macro_rules! dtypes {
         }
 
         impl DType {
-            /// Every data type whose elements are whole bytes. The others are in [`DType::PACKED`].
-            pub const ALL: &[Self] = &[$(Self::$native,)* $(Self::$byte,)*];
-
-            /// The data types whose elements share bytes. A shape counts their elements, not the bytes.
-            pub const PACKED: &[Self] = &[$(Self::$packed),*];
+            /// Every data type. A shape counts the elements of the 4-bit ones, not their bytes.
+            pub const ALL: &[Self] = &[$(Self::$native,)* $(Self::$byte,)* $(Self::$packed,)*];
 
             /// The name, such as `float32`.
             pub const fn name(self) -> &'static str {
@@ -69,7 +66,7 @@ macro_rules! dtypes {
             /// The name in a `.safetensors` file, if that format has the type.
             ///
             /// ```
-            /// # use highwater_core::DType;
+            /// # use highwater::DType;
             /// assert_eq!(DType::F4E2M1.safetensors_name(), Some("F4"));
             /// assert_eq!(DType::I4.safetensors_name(), None);
             /// ```
@@ -84,7 +81,7 @@ macro_rules! dtypes {
             /// The bits in one element.
             ///
             /// ```
-            /// # use highwater_core::DType;
+            /// # use highwater::DType;
             /// assert_eq!([DType::U4, DType::F8E5M2, DType::F32].map(DType::bits), [4, 8, 32]);
             /// ```
             pub const fn bits(self) -> usize {
@@ -142,10 +139,10 @@ impl DType {
     /// high bits of the last byte unused.
     ///
     /// ```
-    /// # use highwater_core::DType;
+    /// # use highwater::DType;
     /// assert_eq!(DType::BF16.size_bytes(&[3, 5])?, 30);
     /// assert_eq!(DType::I4.size_bytes(&[3, 5])?, 8);
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     ///
     /// # Errors
@@ -155,10 +152,6 @@ impl DType {
         element_count(shape)
             .and_then(|count| (u128::from(count) * self.bits() as u128).div_ceil(8).try_into().ok())
             .ok_or_else(|| Error::ShapeOverflow { shape: shape.into(), dtype: self })
-    }
-
-    pub(super) fn every() -> impl Iterator<Item = Self> {
-        Self::ALL.iter().chain(Self::PACKED).copied()
     }
 }
 
@@ -230,7 +223,9 @@ impl FromStr for DType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        Self::every()
+        Self::ALL
+            .iter()
+            .copied()
             .find(|dtype| dtype.name() == name || dtype.safetensors_name() == Some(name))
             .ok_or_else(|| Error::UnknownDType { name: name.to_owned() })
     }

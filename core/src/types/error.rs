@@ -86,7 +86,7 @@ pub enum Error {
     DTypeMismatch { requested: DType, found: DType },
 
     /// No data type has this name.
-    #[error("there is no dtype {name:?}: choose from {}", DType::every().map(DType::name).collect::<Vec<_>>().join(", "))]
+    #[error("there is no dtype {name:?}: choose from {}", DType::ALL.iter().map(|dtype| dtype.name()).collect::<Vec<_>>().join(", "))]
     #[non_exhaustive]
     UnknownDType { name: String },
 
@@ -131,7 +131,7 @@ impl Error {
     /// failed or was reset. Its memory is gone, and the process must restart to use it again.
     ///
     /// ```
-    /// # use highwater_core::{DriverErrorKind, sim::Sim};
+    /// # use highwater::{DriverErrorKind, sim::Sim};
     /// let sim = Sim::new(1 << 30);
     /// sim.fail_calls(0, u64::MAX, DriverErrorKind::DeviceLost);
     /// assert!(sim.device().alloc(1024).is_err_and(|error| error.is_device_lost()));

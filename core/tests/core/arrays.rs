@@ -6,7 +6,7 @@ use crate::*;
 fn dtypes_parse_from_their_names() {
     let sizes: Vec<_> =
         DType::ALL.iter().map(|dtype| dtype.to_string().parse::<DType>().unwrap().item_size()).collect();
-    assert_eq!(sizes, [1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 1, 1, 1, 1, 1]);
+    assert_eq!(sizes, [1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 1, 1, 1, 1, 1, 1, 1, 1]);
     let message = "float33".parse::<DType>().unwrap_err().to_string();
     assert!(message.contains("float33") && message.contains("float32"), "{message}");
 }

@@ -144,7 +144,7 @@ fn dtype_of(&Tensor { type_code: code, bits, lanes, .. }: &Tensor, flags: u64) -
         let is_packed = bits >= 8 || flags & FLAG_IS_PADDED == 0;
         type_code(*dtype) == Some(code) && dtype.bits() == usize::from(bits) && (is_pair || lanes == 1 && is_packed)
     };
-    DType::ALL.iter().chain(DType::PACKED).copied().find(is_described).ok_or_else(|| {
+    DType::ALL.iter().copied().find(is_described).ok_or_else(|| {
         PyBufferError::new_err(format!(
             "no dtype has DLPack's type code {code}, {bits} bits and {lanes} lanes: view the tensor as uint8"
         ))
