@@ -16,6 +16,45 @@
 //! # Ok::<(), highwater::Error>(())
 //! ```
 //!
+//! # Where to start
+//!
+//! | To | See |
+//! |---|---|
+//! | Read a device's memory, and who holds it | [`Device::memory`], [`Device::processes`] and [`Device::tags`] |
+//! | Allocate with no driver call, under a limit | [`Pool`], which gives [`Buffer`]s and [`Array`]s |
+//! | Ask whether it fits, and learn why it did not | [`Pool::will_fit`] and [`OutOfMemory`] |
+//! | Decide which layers of a model go on which device | [`place`] |
+//! | Keep keys and values for paged attention | [`PagedCache`] |
+//! | Test all that without a card | [`sim`] |
+//!
+//! An inference engine asks where its layers go, loads them, and gives the rest to its cache:
+//!
+//! ```
+//! use highwater::{Fit, PagedCache, Pool, Target, sim::Sim};
+//!
+//! let cards = [Sim::new(8 << 30), Sim::new(8 << 30)];
+//! let pools = [Pool::builder(cards[0].device()).build()?, Pool::builder(cards[1].device()).build()?];
+//!
+//! let layers = [512 << 20; 20];
+//! let targets = pools.each_ref().map(|pool| Target::new(pool).headroom(2 << 30));
+//! let placement = highwater::place(&layers, &targets)?;
+//! assert_eq!((placement.fit, placement.shares[0].layers.clone()), (Fit::Yes, 0..12));
+//!
+//! let mut weights = Vec::new();
+//! for (pool, share) in pools.iter().zip(&placement.shares) {
+//!     for &bytes in &layers[share.layers.clone()] {
+//!         weights.push(pool.alloc(bytes)?);
+//!     }
+//! }
+//!
+//! let cache = PagedCache::new(&pools[0].tagged("kv-cache"), 1 << 20)?;
+//! let prompt = vec![cache.alloc()?, cache.alloc()?];
+//! let mut answer = prompt.clone(); // It shares the prompt's blocks.
+//! answer.push(cache.alloc()?);
+//! assert_eq!(cache.used_blocks(), 3);
+//! # Ok::<(), highwater::Error>(())
+//! ```
+//!
 //! # Finding devices
 //!
 //! Drivers load at run time, so one binary runs everywhere and builds with no SDK. [`device`] loads
@@ -36,17 +75,20 @@
 //!
 //! # Features
 //!
-//! None is on by default. The CPU backend is always there.
+//! Only `distribution` and `trace` are on by default. The CPU backend is always there.
 //!
 //! | Feature | Adds |
 //! |---|---|
 //! | `cuda`, `rocm`, `vulkan`, `opencl` | That backend, and a module of that name with its raw handles |
 //! | `cudarc` | `cuda`, and buffers as arguments of cudarc's launches and libraries, in `bridges::cudarc` |
 //! | `wgpu` | `vulkan`, and the device behind a wgpu adapter, in `bridges::wgpu` |
-//! | `explain` | `snapshot`, and the module `explain`, which says what a recording or a history shows |
+//! | `distribution` | `gauge::Distribution`, which keeps percentiles of each [gauge](mod@gauge) |
+//! | `trace` | The module `trace`, which records allocations as CSV and replays them |
+//! | `explain` | `snapshot`, `trace`, and the module `explain`, which says what a recording or a history shows |
 //! | `metrics` | A bridge from [gauges](gauge) to the `metrics` crate |
 //! | `serde` | `Serialize` for statistics, readings and reports |
 //! | `snapshot` | Snapshots for PyTorch's memory viewer |
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod borrow;
 #[cfg(any(feature = "cudarc", feature = "wgpu"))]
@@ -75,8 +117,20 @@ pub use highwater_backend_rocm::interop as rocm;
 #[cfg(feature = "vulkan")]
 #[doc(inline)]
 pub use highwater_backend_vulkan::interop as vulkan;
+#[cfg(feature = "trace")]
 #[doc(inline)]
-pub use highwater_core::*;
+pub use highwater_core::trace;
+#[doc(inline)]
+pub use highwater_core::{
+    Allocator, Array, AttrValue, Backing, BlockStats, BlockTable, Buffer, ByKind, CacheBlock, CallStack, Cause,
+    Contents, DType, Device, DeviceAttr, Direct, DriverError, DriverErrorKind, Element, Error, Event, External, Fit,
+    Frame, Gauge, HostBuffer, MemoryKind, OutOfMemory, PagedCache, PartStats, PciAddress, PeakScope, Pool, PoolBuilder,
+    PoolFigures, PoolStats, Pressure, Process, Processes, Properties, Reading, Result, SiteStats, SplitError, Stats,
+    Stream, TagStats, Transfer, TransferError, Unavailable, UnavailableKind, Uuid, bf16, f16, gauge, history, sim,
+};
+// These are for backends and bindings, whose authors find them in the documentation of `highwater-core`.
+#[doc(hidden)]
+pub use highwater_core::{DeviceApi, backend};
 #[cfg(feature = "explain")]
 #[doc(inline)]
 pub use highwater_explain as explain;

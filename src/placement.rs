@@ -53,23 +53,57 @@ pub struct Target<'a> {
 impl<'a> Target<'a> {
     /// Names what the layers will be allocated from: a [`Device`], or a handle of a [`Pool`](crate::Pool), whose limit and
     /// rounding then count.
+    ///
+    /// ```
+    /// # use highwater::{Pool, Target, place, sim::Sim};
+    /// let (card, layers) = (Sim::new(8 << 30), [1 << 30; 10]);
+    /// assert_eq!(place(&layers, &[Target::new(card.device())])?.shares[0].layers, 0..8);
+    ///
+    /// let pool = Pool::builder(card.device()).limit(3 << 30).build()?;
+    /// assert_eq!(place(&layers, &[Target::new(&pool)])?.shares[0].layers, 0..3);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn new(allocator: &'a dyn Allocator) -> Self {
         Self { allocator, besides: Vec::new(), headroom_bytes: 0, at_most_bytes: None }
     }
 
     /// Adds buffers that the device must hold whether or not it gets a layer, such as embeddings or scratch memory.
+    ///
+    /// ```
+    /// # use highwater::{Target, place, sim::Sim};
+    /// let card = Sim::new(8 << 30);
+    /// let target = Target::new(card.device()).besides(&[2 << 30, 512 << 20]);
+    /// assert_eq!(place(&[1 << 30; 10], &[target])?.shares[0].layers, 0..5);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn besides(mut self, sizes: &[u64]) -> Self {
         self.besides.extend(sizes);
         self
     }
 
     /// Leaves this much of the device's memory available, for other libraries and other processes.
+    ///
+    /// ```
+    /// # use highwater::{Target, place, sim::Sim};
+    /// let card = Sim::new(8 << 30);
+    /// let target = Target::new(card.device()).headroom(2 << 30);
+    /// assert_eq!(place(&[1 << 30; 10], &[target])?.shares[0].taken_bytes, Some(6 << 30));
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn headroom(mut self, bytes: u64) -> Self {
         self.headroom_bytes = bytes;
         self
     }
 
     /// Takes no more than this from the device. It also stands in for the available figure of a device that has none.
+    ///
+    /// ```
+    /// # use highwater::{Target, place, sim::Sim};
+    /// let card = Sim::builder(8 << 30).without_available_figure().build();
+    /// let target = Target::new(card.device()).at_most(4 << 30);
+    /// assert_eq!(place(&[1 << 30; 10], &[target])?.shares[0].layers, 0..4);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn at_most(mut self, bytes: u64) -> Self {
         self.at_most_bytes = Some(bytes);
         self
@@ -119,6 +153,14 @@ pub struct Share {
 
 impl Placement {
     /// The position, among the targets, of the one that has this layer.
+    ///
+    /// ```
+    /// # use highwater::{Target, place, sim::Sim};
+    /// let (first, second) = (Sim::new(2 << 30), Sim::new(1 << 30));
+    /// let placement = place(&[1 << 30; 4], &[Target::new(first.device()), Target::new(second.device())])?;
+    /// assert_eq!([0, 1, 2, 3].map(|layer| placement.target_of(layer)), [Some(0), Some(0), Some(1), None]);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn target_of(&self, layer: usize) -> Option<usize> {
         self.shares.iter().position(|share| share.layers.contains(&layer))
     }

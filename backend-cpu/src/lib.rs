@@ -22,6 +22,7 @@ use highwater_core::{DeviceApi, Unavailable};
 /// # Errors
 ///
 /// None: the signature is that of every backend.
+#[doc(hidden)]
 pub fn discover() -> Result<Vec<Box<dyn DeviceApi>>, Unavailable> {
     Ok(vec![Box::new(device::Cpu::new())])
 }

@@ -1,5 +1,7 @@
 //! CUDA's handles for highwater's objects, and highwater's objects for CUDA's handles.
 //!
+//! This module needs highwater's feature `cuda`.
+//!
 //! Handles are plain pointers and integers, so they suit any version of any binding. Everything lives
 //! in the device's primary context, as it does with the CUDA runtime and cudarc.
 //!

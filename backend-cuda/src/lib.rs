@@ -26,6 +26,7 @@ const BACKEND: &str = "cuda";
 /// # Errors
 ///
 /// Why there are none: no library, a stub, an old driver, no device, or a driver that fails to start.
+#[doc(hidden)]
 pub fn discover() -> Result<Vec<Box<dyn DeviceApi>>, Unavailable> {
     let driver = driver::get()?;
     Ok((0..driver.device_count).map(|ordinal| Gpu::boxed(device::Cuda::new(driver, ordinal))).collect())

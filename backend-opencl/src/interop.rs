@@ -1,5 +1,7 @@
 //! OpenCL's own handles, for launching your kernels, and adoption of those you already have.
 //!
+//! This module needs highwater's feature `opencl`.
+//!
 //! Handles are plain pointers, so you may use any version of opencl3, or another crate. They are
 //! lent: retain one before giving it to a type that releases it when dropped.
 //!
@@ -122,16 +124,14 @@ impl SubBuffer {
 /// The `len` bytes of `buffer` from `offset`, for a kernel's argument. The buffer may be pooled or adopted.
 ///
 /// ```
-/// # use highwater_backend_opencl::interop as opencl;
-/// # use highwater_core::{Pool, backend};
-/// # for api in highwater_backend_opencl::discover().unwrap_or_default() {
-/// # let dev = backend::open("opencl:0", api);
+/// # use highwater::{Pool, opencl};
+/// # for dev in highwater::devices_of("opencl").unwrap_or_default() {
 /// let half = dev.properties().alignment_bytes;
 /// let buffer = Pool::builder(&dev).build()?.alloc(2 * half)?;
 /// let second_half = opencl::sub_buffer(&buffer, half, half)?;
 /// assert_ne!(second_half.mem(), opencl::mem(&buffer)?);
 /// # }
-/// # Ok::<(), highwater_core::Error>(())
+/// # Ok::<(), highwater::Error>(())
 /// ```
 ///
 /// # Errors

@@ -30,6 +30,7 @@ const BACKEND: &str = "opencl";
 /// # Errors
 ///
 /// Why there is none: no loader, no platform, no device, only old devices, or a failing driver.
+#[doc(hidden)]
 pub fn discover() -> Result<Vec<Box<dyn DeviceApi>>, Unavailable> {
     let mut found = Vec::new();
     for platform in get_platform_ids().map_err(error::unavailable)? {

@@ -1,5 +1,7 @@
 //! HIP's handles for highwater's objects, and highwater's objects for HIP's handles.
 //!
+//! This module needs highwater's feature `rocm`.
+//!
 //! Handles are plain pointers and integers, so they suit any version of any binding. HIP has
 //! deprecated contexts: `hipSetDevice` with the [`ordinal`] takes their place.
 //!

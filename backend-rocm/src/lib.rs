@@ -20,6 +20,7 @@ const BACKEND: &str = "rocm";
 /// # Errors
 ///
 /// Why there are none: no library, an old one, no device, or a runtime that fails to start.
+#[doc(hidden)]
 pub fn discover() -> Result<Vec<Box<dyn DeviceApi>>, Unavailable> {
     let driver = driver::get()?;
     Ok((0..driver.device_count).map(|ordinal| Gpu::boxed(device::Rocm::new(driver, ordinal))).collect())

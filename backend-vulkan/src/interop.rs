@@ -1,5 +1,7 @@
 //! Handles for your own kernels, and adoption of your own device and buffers.
 //!
+//! This module needs highwater's feature `vulkan`.
+//!
 //! Handles are plain integers, as ash's `Handle::as_raw` gives and `Handle::from_raw` takes, so any
 //! version of any binding will do. Those that highwater gives stay its own: do not destroy them.
 #![allow(unsafe_code)]

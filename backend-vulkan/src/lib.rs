@@ -43,6 +43,7 @@ const BACKEND: &str = "vulkan";
 /// # Errors
 ///
 /// [`Unavailable`] if there is no loader, no driver or no device, or if they are too old.
+#[doc(hidden)]
 pub fn discover() -> Result<Vec<Box<dyn DeviceApi>>, Unavailable> {
     devices_of(Instance::create(loader::entry()?)?)
 }

@@ -50,6 +50,15 @@ impl Device {
     /// Allocates `bytes` straight from the driver, at home on the default stream. Their values are
     /// unspecified. Dropping the buffer waits for its streams, and gives the memory straight back.
     ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// let buffer = dev.alloc(1 << 20)?;
+    /// assert_eq!((buffer.len(), dev.stats().reserved_bytes), (1 << 20, 1 << 20));
+    /// drop(buffer);
+    /// assert_eq!(dev.stats().reserved_bytes, 0);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// [`OutOfMemory`](crate::Error::OutOfMemory), [`TooLarge`](crate::Error::TooLarge),
@@ -63,12 +72,12 @@ impl Device {
     /// for one, and the chunks that [`trim_staging`](Self::trim_staging) does.
     ///
     /// ```
-    /// # let dev = highwater_core::sim::Sim::new(80 << 30).device().clone();
-    /// let pool = highwater_core::Pool::builder(&dev).build()?;
+    /// # let dev = highwater::sim::Sim::new(80 << 30).device().clone();
+    /// let pool = highwater::Pool::builder(&dev).build()?;
     /// drop(pool.alloc(1 << 30)?);
     /// dev.trim()?;
     /// assert_eq!(dev.stats().reserved_bytes, 0);
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     ///
     /// # Errors
@@ -80,6 +89,13 @@ impl Device {
     }
 
     /// An allocator whose buffers come straight from the driver, and count under `tag`.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// let weights = dev.tagged("weights").alloc(1 << 20)?;
+    /// assert_eq!(weights.tag().as_deref(), Some("weights"));
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn tagged(&self, tag: &str) -> Direct {
         self.default_stream().tagged(tag)
     }

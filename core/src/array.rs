@@ -14,11 +14,11 @@ use crate::types::{DType, Element, Error, Result, element_count};
 /// Every constructor takes an [`Allocator`]: a device, a stream or a pool.
 ///
 /// ```
-/// # use highwater_core::Array;
-/// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
+/// # use highwater::Array;
+/// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
 /// let x = Array::from_slice(&dev, &[2, 2], &[1.0f32, 2.0, 3.0, 4.0])?;
 /// assert_eq!(x.copy_to(&dev)?.to_vec::<f32>()?, [1.0, 2.0, 3.0, 4.0]);
-/// # Ok::<(), highwater_core::Error>(())
+/// # Ok::<(), highwater::Error>(())
 /// ```
 #[derive(Debug)]
 pub struct Array {
@@ -115,12 +115,12 @@ impl Array {
     /// Reads an array of floats of up to 32 bits, or of 4-bit integers, widened exactly on the host.
     ///
     /// ```
-    /// # use highwater_core::{Array, DType};
-    /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
+    /// # use highwater::{Array, DType};
+    /// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
     /// let mut x = Array::empty(&dev, &[4], DType::F4E2M1)?;
     /// x.buffer_mut().write(0, &[0x21, 0xf7])?;
     /// assert_eq!(x.to_f32_vec()?, [0.5, 1.0, 6.0, -6.0]);
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     ///
     /// # Errors

@@ -1,9 +1,12 @@
 //! The part of highwater that knows no driver.
 //!
-//! Programs depend on the `highwater` crate, which re-exports all of this and finds devices.
-//! Backends depend on this crate, and implement [`backend::DeviceApi`].
+//! Programs depend on the `highwater` crate, which finds devices and re-exports what users need of this.
+//! Backends depend on this crate, and implement [`backend::DeviceApi`]: start at [`backend`].
 //!
 //! A request flows one way: [`Array`] → [`Buffer`] → ([`Pool`]) → [`Device`] → backend → driver.
+//!
+//! No feature is on by default. `distribution`, `metrics`, `serde`, `snapshot` and `trace` are those of `highwater`.
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod allocator;
 mod array;

@@ -6,7 +6,7 @@ pub(crate) const CONTEXT_BYTES: u64 = 524 << 20;
 /// A model of card.
 ///
 /// ```
-/// let card = highwater_explain::Card::named("RTX 4090").unwrap();
+/// let card = highwater::explain::Card::named("RTX 4090").unwrap();
 /// assert_eq!((card.id, card.usable_bytes() >> 30), ("rtx4090", 22));
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,15 +1,17 @@
 //! Reads PyTorch's memory snapshots and profiler traces, and highwater's own, and says what held the memory, why it
 //! ran out, what keeps growing and what would fit. It needs no GPU, Python or PyTorch.
 //!
+//! This module needs highwater's feature `explain`.
+//!
 //! ```
-//! use highwater_explain::Recording;
+//! use highwater::explain::Recording;
 //!
 //! let csv = "Action,Pointer,Size,Location\nallocate,0x1,4096,model.py:40\nallocate,0x2,1024,train.py:7\n";
 //! let explanation = Recording::read(csv.as_bytes())?.explain();
 //! println!("{explanation}");
 //! let device = &explanation.devices[0];
 //! assert_eq!((device.peak_requested_bytes, device.holders[0].site.as_str()), (5120, "model.py:40"));
-//! # Ok::<(), highwater_explain::Error>(())
+//! # Ok::<(), highwater::explain::Error>(())
 //! ```
 
 mod analysis;

@@ -1,5 +1,7 @@
 //! Buffers as arguments of cudarc's launches, copies and libraries, such as cuBLAS.
 //!
+//! This module needs highwater's feature `cudarc`.
+//!
 //! The examples here need a CUDA device, so `cargo test --doc` runs them only with `-- --ignored`.
 #![allow(unsafe_code)]
 

@@ -1,4 +1,4 @@
-//! Working beside other crates, each behind the feature of its name.
+//! Working beside other crates, each behind the feature of its name: `cudarc` or `wgpu`.
 
 #[cfg(feature = "cudarc")]
 pub mod cudarc;

@@ -1,4 +1,6 @@
 //! The device behind an adapter of wgpu 31, and so the memory figures that wgpu lacks.
+//!
+//! This module needs highwater's feature `wgpu`.
 
 use highwater_core::{Device, Error, Result};
 use wgpu::{Adapter, AdapterInfo, Backend};

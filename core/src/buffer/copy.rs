@@ -23,6 +23,16 @@ const MAX_OVERLAPPING_COPIES: u64 = 1024;
 impl Buffer {
     /// Copies `data` to `offset`, and waits for the copy.
     ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// let mut buffer = dev.alloc(4)?;
+    /// buffer.write(0, b"tide")?;
+    /// buffer.write(2, b"ny")?;
+    /// assert_eq!(buffer.to_vec()?, b"tiny");
+    /// assert!(buffer.write(2, b"too long").is_err());
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// [`Error::OutOfRange`], or [`Error::Driver`].
@@ -32,6 +42,16 @@ impl Buffer {
 
     /// Fills `data` from `offset`, and waits for the copy.
     ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// let mut buffer = dev.alloc(9)?;
+    /// buffer.write(0, b"highwater")?;
+    /// let mut end = [0; 5];
+    /// buffer.read(4, &mut end)?;
+    /// assert_eq!(&end, b"water");
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// [`Error::OutOfRange`], or [`Error::Driver`].
@@ -40,6 +60,14 @@ impl Buffer {
     }
 
     /// Reads the whole buffer.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// let mut buffer = dev.alloc(3)?;
+    /// buffer.write(0, &[1, 2, 3])?;
+    /// assert_eq!(buffer.to_vec()?, [1, 2, 3]);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     ///
     /// # Errors
     ///
@@ -57,6 +85,15 @@ impl Buffer {
 
     /// Queues setting `len` bytes from `offset` to `byte`.
     ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// let mut buffer = dev.alloc(4)?;
+    /// buffer.fill(0, 4, 0)?;
+    /// buffer.fill(1, 2, 7)?;
+    /// assert_eq!(buffer.to_vec()?, [0, 7, 7, 0]);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// [`Error::OutOfRange`], or [`Error::Driver`].
@@ -66,6 +103,16 @@ impl Buffer {
 
     /// Copies `len` bytes from `src_offset` in `src`, on any device, to `offset`. Within one device
     /// the copy is queued. Between two it has finished on return.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// let mut on_cpu = highwater::device("cpu")?.alloc(9)?;
+    /// on_cpu.write(0, b"highwater")?;
+    /// let mut on_card = dev.alloc(5)?;
+    /// on_card.copy_from(0, &on_cpu, 4, 5)?;
+    /// assert_eq!(on_card.to_vec()?, b"water");
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     ///
     /// # Errors
     ///
@@ -79,12 +126,12 @@ impl Buffer {
     /// call then waits.
     ///
     /// ```
-    /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
+    /// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
     /// let mut window = dev.alloc(8)?;
     /// window.write(0, b"old tide")?;
     /// window.copy_within(3..8, 0)?;
     /// assert_eq!(&window.to_vec()?[..5], b" tide");
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     ///
     /// # Errors
@@ -186,12 +233,12 @@ impl Stream {
     /// [`Buffer::copy_within`] on this stream.
     ///
     /// ```
-    /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
+    /// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
     /// let (mut buffer, stream) = (dev.alloc(4)?, dev.create_stream()?);
     /// buffer.write(0, b"ab..")?;
     /// stream.copy_within(&mut buffer, 0..2, 2)?;
     /// assert_eq!(buffer.to_vec()?, b"abab");
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     ///
     /// # Errors

@@ -60,9 +60,9 @@ impl Buffer {
     /// The length up to which a [growable](crate::Pool::growable) buffer may grow. `None` for any other.
     ///
     /// ```
-    /// # let pool = highwater_core::Pool::builder(highwater_core::sim::Sim::new(80 << 30).device()).build()?;
+    /// # let pool = highwater::Pool::builder(highwater::sim::Sim::new(80 << 30).device()).build()?;
     /// assert_eq!((pool.growable(1 << 30)?.max_len(), pool.alloc(16)?.max_len()), (Some(1 << 30), None));
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     pub fn max_len(&self) -> Option<u64> {
         self.growth().map(|growth| growth.max_bytes)
@@ -73,11 +73,11 @@ impl Buffer {
     /// moves when that is resumed.
     ///
     /// ```
-    /// # use highwater_core::{Backing, Pool};
-    /// # let dev = highwater_core::sim::Sim::new(80 << 30).device().clone();
+    /// # use highwater::{Backing, Pool};
+    /// # let dev = highwater::sim::Sim::new(80 << 30).device().clone();
     /// let on = |backing| Pool::builder(&dev).backing(backing).build()?.growable(1 << 30);
     /// assert!(on(Backing::Pages)?.has_stable_address() && !on(Backing::Blocks)?.has_stable_address());
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     pub fn has_stable_address(&self) -> bool {
         match self.growth().map(|growth| &growth.storage) {
@@ -93,7 +93,7 @@ impl Buffer {
     /// half its length. If there is no room for a second copy, the bytes go by way of the host, and the call waits.
     ///
     /// ```
-    /// # let pool = highwater_core::Pool::builder(highwater_core::sim::Sim::new(80 << 30).device()).build()?;
+    /// # let pool = highwater::Pool::builder(highwater::sim::Sim::new(80 << 30).device()).build()?;
     /// let mut cache = pool.growable(8 << 30)?;
     /// cache.resize(4)?;
     /// cache.write(0, b"tide")?;
@@ -101,7 +101,7 @@ impl Buffer {
     /// cache.resize(1 << 30)?;
     /// cache.resize(4)?;
     /// assert_eq!((cache.address(), cache.to_vec()?), (address, b"tide".to_vec()));
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     ///
     /// # Errors
@@ -127,13 +127,13 @@ impl Buffer {
     /// Bytes that were committed keep their values, and the values of the others are unspecified.
     ///
     /// ```
-    /// # let pool = highwater_core::Pool::builder(highwater_core::sim::Sim::new(80 << 30).device()).build()?;
+    /// # let pool = highwater::Pool::builder(highwater::sim::Sim::new(80 << 30).device()).build()?;
     /// let (mut cache, page) = (pool.growable(8 << 30)?, pool.page_bytes().unwrap_or(1 << 20));
     /// cache.commit(100 * page..101 * page)?;
     /// cache.write(100 * page, b"tide")?;
     /// assert!(cache.write(0, b"tide").is_err());
     /// assert_eq!((cache.len(), pool.stats().allocated_bytes), (101 * page, page));
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     ///
     /// # Errors
@@ -163,12 +163,12 @@ impl Buffer {
     /// calling thread does not wait. Without pages, only [`resize`](Self::resize) gives memory back.
     ///
     /// ```
-    /// # let pool = highwater_core::Pool::builder(highwater_core::sim::Sim::new(80 << 30).device()).build()?;
+    /// # let pool = highwater::Pool::builder(highwater::sim::Sim::new(80 << 30).device()).build()?;
     /// let (mut cache, page) = (pool.growable(8 << 30)?, pool.page_bytes().unwrap_or(1 << 20));
     /// cache.resize(3 * page)?;
     /// cache.release(page..2 * page)?;
     /// assert_eq!((cache.len(), pool.stats().allocated_bytes), (3 * page, 2 * page));
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     ///
     /// # Errors

@@ -84,24 +84,53 @@ impl Buffer {
     }
 
     /// The length in bytes, as it was asked for or last resized.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// let buffer = dev.alloc(1000)?;
+    /// assert_eq!((buffer.len(), dev.bytes_in_use()), (1000, 1024));
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     #[inline]
     pub fn len(&self) -> u64 {
         self.span.len
     }
 
     /// Whether the length is zero. Such a buffer has no memory, and never calls the driver.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// assert!(dev.alloc(0)?.is_empty());
+    /// assert_eq!(dev.stats().driver_calls, 0);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.span.len == 0
     }
 
     /// The device that holds the memory.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// # let pool = highwater::Pool::builder(&dev).build()?;
+    /// assert_eq!(pool.alloc(1024)?.device(), &dev);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     #[inline]
     pub fn device(&self) -> &Device {
         self.home.stream.device()
     }
 
     /// The home stream.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// # let pool = highwater::Pool::builder(&dev).build()?;
+    /// let stream = dev.create_stream()?;
+    /// assert_eq!(pool.on(&stream)?.alloc(1024)?.stream(), &stream);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     #[inline]
     pub fn stream(&self) -> &Stream {
         &self.home.stream
@@ -110,10 +139,10 @@ impl Buffer {
     /// The tag under which it counts, if it has one.
     ///
     /// ```
-    /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
+    /// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
     /// assert_eq!(dev.tagged("weights").alloc(16)?.tag().as_deref(), Some("weights"));
     /// assert_eq!(dev.alloc(16)?.tag(), None);
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     pub fn tag(&self) -> Option<String> {
         self.device().tag_name(self.tag).map(|name| name.to_string())
@@ -123,6 +152,14 @@ impl Buffer {
     /// device address, or the CPU's own pointer. `None` where the driver has no addresses, while the
     /// buffer is paused, and if it is empty, unless it can grow in place. It stays the same for the life
     /// of a buffer that [has a stable address](Self::has_stable_address).
+    ///
+    /// ```
+    /// let dev = highwater::device("cpu")?;
+    /// let [first, second] = dev.alloc(1024)?.split([256, 768])?;
+    /// assert_eq!(second.address().unwrap() - first.address().unwrap(), 256);
+    /// assert_eq!(dev.alloc(0)?.address(), None);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     #[allow(unsafe_code)]
     pub fn address(&self) -> Option<u64> {
         let lease = self.lend(0..0, Stay::Copy).ok()?;

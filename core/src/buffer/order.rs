@@ -69,6 +69,18 @@ impl Buffer {
     /// Our later copies on any stream wait for those kernels. Your kernels on two streams are yours
     /// to order, which calling this again before each launch does, also for the home stream.
     ///
+    /// ```
+    /// let sim = highwater::sim::Sim::builder(8 << 30).manual_streams().build();
+    /// let stream = sim.device().create_stream()?;
+    /// let mut buffer = sim.device().alloc(4)?;
+    /// buffer.fill(0, 4, 1)?;
+    ///
+    /// buffer.use_on(&stream)?;
+    /// sim.launch(&stream, &buffer, 2)?; // This kernel runs after the fill, and before the read.
+    /// assert_eq!(buffer.to_vec()?, [2; 4]);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// [`WrongDevice`](crate::Error::WrongDevice) for another device's stream, [`Paused`](crate::Error::Paused), and
@@ -81,6 +93,18 @@ impl Buffer {
 
     /// Like [`use_on`](Self::use_on), for a program that orders its streams itself: the buffer counts
     /// as in use by `stream`, but nothing waits, and no driver is called.
+    ///
+    /// ```
+    /// let sim = highwater::sim::Sim::builder(8 << 30).manual_streams().build();
+    /// let (pool, stream) = (highwater::Pool::builder(sim.device()).build()?, sim.device().create_stream()?);
+    /// let buffer = pool.alloc(1 << 20)?;
+    /// buffer.record_stream(&stream)?;
+    /// sim.launch(&stream, &buffer, 7)?;
+    ///
+    /// drop(buffer); // Its memory is not reused until that kernel has finished.
+    /// assert_eq!(pool.stats().awaiting_bytes, 1 << 20);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     ///
     /// # Errors
     ///
@@ -122,8 +146,8 @@ impl Buffer {
     /// Dropping the buffer still counts all that is queued there by then as its use.
     ///
     /// ```
-    /// # use highwater_core::Pool;
-    /// # let sim = highwater_core::sim::Sim::builder(1 << 30).manual_streams().build();
+    /// # use highwater::Pool;
+    /// # let sim = highwater::sim::Sim::builder(1 << 30).manual_streams().build();
     /// # let dev = sim.device();
     /// let (pool, compute, copies) = (Pool::builder(dev).build()?, dev.default_stream(), dev.create_stream()?);
     /// let (mut first, second) = (pool.alloc(1024)?, pool.alloc(1024)?);
@@ -134,7 +158,7 @@ impl Buffer {
     /// // This overlaps with the second kernel.
     /// copies.upload(pool.alloc_pinned(1024)?, &mut first, 0)?.wait()?;
     /// # assert!(!compute.record_event()?.is_done()?);
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     ///
     /// # Errors

@@ -45,13 +45,13 @@ impl Buffer {
     /// as one allocation, and is freed when the last part is dropped. A part is aligned only as far as its offset is.
     ///
     /// ```
-    /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
+    /// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
     /// let mut fused = dev.alloc(6)?;
     /// fused.write(0, b"qqkkvv")?;
     /// let [mut q, k, v] = fused.split([2, 2, 2])?;
     /// q.copy_from(0, &v, 0, 2)?;
     /// assert_eq!([q.to_vec()?, k.to_vec()?], [b"vv", b"kk"]);
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     ///
     /// # Errors
@@ -70,12 +70,12 @@ impl Buffer {
     /// Like [`split`](Self::split), for any number of ranges, in any order and with gaps between them.
     ///
     /// ```
-    /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
+    /// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
     /// let mut file = dev.alloc(12)?;
     /// file.write(0, b"head..weight")?;
     /// let tensors = file.split_ranges(&[6..12, 0..4])?;
     /// assert_eq!(tensors[0].to_vec()?, b"weight");
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     ///
     /// # Errors

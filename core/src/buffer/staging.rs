@@ -89,6 +89,16 @@ impl Device {
 
     /// Gives back the pinned chunks, 64 MiB at most, that large copies keep for the next one.
     ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::builder(8 << 30).stage_from_bytes(1 << 20).build().device().clone();
+    /// let pinned_bytes = || dev.stats().reserved_by_kind[highwater::MemoryKind::PinnedHost];
+    /// dev.alloc(1 << 20)?.write(0, &vec![7; 1 << 20])?;
+    /// assert!(pinned_bytes() > 0);
+    /// dev.trim_staging()?;
+    /// assert_eq!(pinned_bytes(), 0);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// [`Error::Driver`](crate::Error::Driver) if the driver fails.

@@ -17,8 +17,8 @@ use crate::types::{DriverResult, Error, Result};
 /// buffer may be used or dropped meanwhile, as after any queued copy.
 ///
 /// ```
-/// # use highwater_core::Pool;
-/// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
+/// # use highwater::Pool;
+/// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
 /// let (pool, stream) = (Pool::builder(&dev).build()?, dev.create_stream()?);
 /// let (mut host, mut buffer) = (pool.alloc_pinned(4)?, pool.alloc(4)?);
 /// host.copy_from_slice(b"tide");
@@ -26,7 +26,7 @@ use crate::types::{DriverResult, Error, Result};
 /// // Other work overlaps with the copy here.
 /// let _host = transfer.wait()?;
 /// assert_eq!(buffer.to_vec()?, b"tide");
-/// # Ok::<(), highwater_core::Error>(())
+/// # Ok::<(), highwater::Error>(())
 /// ```
 #[derive(Debug)]
 #[must_use = "dropping a transfer waits for it"]
@@ -79,13 +79,13 @@ impl Stream {
     /// Like [`upload`](Self::upload), for the bytes in `range` of `host`.
     ///
     /// ```
-    /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
-    /// # let (pool, stream) = (highwater_core::Pool::builder(&dev).build()?, dev.create_stream()?);
+    /// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
+    /// # let (pool, stream) = (highwater::Pool::builder(&dev).build()?, dev.create_stream()?);
     /// let (mut host, mut buffer) = (pool.alloc_pinned(8)?, pool.alloc(4)?);
     /// host.copy_from_slice(b"low tide");
     /// stream.upload_range(host, 4..8, &mut buffer, 0)?.wait()?;
     /// assert_eq!(buffer.to_vec()?, b"tide");
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     ///
     /// # Errors
@@ -117,13 +117,13 @@ impl Stream {
     /// Like [`download`](Self::download), into `range` of `host`.
     ///
     /// ```
-    /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
-    /// # let (pool, stream) = (highwater_core::Pool::builder(&dev).build()?, dev.create_stream()?);
+    /// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
+    /// # let (pool, stream) = (highwater::Pool::builder(&dev).build()?, dev.create_stream()?);
     /// let (mut host, mut buffer) = (pool.alloc_pinned(8)?, pool.alloc(4)?);
     /// host.copy_from_slice(b"low ....");
     /// buffer.write(0, b"tide")?;
     /// assert_eq!(&*stream.download_range(&buffer, 0, host, 4..8)?.wait()?, b"low tide");
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     ///
     /// # Errors

@@ -30,12 +30,12 @@ const LARGEST_BUFFER: u64 = 1 << 60;
 /// for no statistics there: they wait for a lock that a thread of the parent may have held.
 ///
 /// ```
-/// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
+/// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
 /// let mut buffer = dev.alloc(1024)?;
 /// buffer.write(4, b"tide")?;
 /// assert_eq!(&buffer.to_vec()?[4..8], b"tide");
 /// assert_eq!(dev.bytes_in_use(), 1024);
-/// # Ok::<(), highwater_core::Error>(())
+/// # Ok::<(), highwater::Error>(())
 /// ```
 #[derive(Clone)]
 pub struct Device(Arc<Shared>);
@@ -83,22 +83,53 @@ impl Device {
     }
 
     /// The name that opens this device, such as `cuda:0`.
+    ///
+    /// ```
+    /// let dev = highwater::device("cpu")?;
+    /// assert_eq!(dev.id(), "cpu");
+    /// assert_eq!(highwater::device(dev.id())?, dev);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn id(&self) -> &str {
         &self.0.id
     }
 
     /// The backend's name, such as `cuda`.
+    ///
+    /// ```
+    /// let sim = highwater::sim::Sim::new(8 << 30);
+    /// let dev = sim.device();
+    /// assert!(dev.id().starts_with("sim:"));
+    /// assert_eq!(dev.backend(), "sim");
+    /// ```
     pub fn backend(&self) -> &str {
         self.id().split_once(':').map_or(self.id(), |(backend, _)| backend)
     }
 
     /// Fixed facts about the device's memory, such as its kind and alignment.
+    ///
+    /// ```
+    /// let dev = highwater::device("cpu")?;
+    /// assert_eq!(dev.properties().kind, highwater::MemoryKind::Host);
+    /// let buffer = dev.alloc(100)?;
+    /// assert_eq!(buffer.address().unwrap() % dev.properties().alignment_bytes, 0);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     #[inline]
     pub fn properties(&self) -> &Properties {
         &self.0.properties
     }
 
     /// An attribute, or `None` where the backend cannot know or the driver fails.
+    ///
+    /// ```
+    /// use highwater::{AttrValue, DeviceAttr};
+    ///
+    /// let dev = highwater::device("cpu")?;
+    /// assert_eq!(dev.attr(DeviceAttr::Exist), Some(AttrValue::Bool(true)));
+    /// assert_eq!(dev.attr(DeviceAttr::WarpSize), None);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn attr(&self, attr: DeviceAttr) -> Option<AttrValue> {
         let api = self.api().ok()?;
         let states_no_total = || api.attr(DeviceAttr::TotalGlobalMemory) == Some(AttrValue::Int(0));
@@ -132,6 +163,14 @@ impl Device {
     /// Unlike [`available_global_memory`](Self::available_global_memory), it may borrow the figure
     /// of another backend that sees the same memory, loading that backend to do so.
     ///
+    /// ```
+    /// let sim = highwater::sim::Sim::new(8 << 30);
+    /// sim.set_others_bytes(3 << 30);
+    /// let memory = sim.device().memory()?;
+    /// assert_eq!((memory.total_bytes, memory.available_bytes), (8 << 30, Some(5 << 30)));
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// [`Error::Driver`] if no route gives a reading. A total of 0 is none.
@@ -155,6 +194,17 @@ impl Device {
 
     /// Waits for the work queued on all of the device's streams.
     ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::builder(8 << 30).manual_streams().build().device().clone();
+    /// let mut buffer = dev.alloc(1024)?;
+    /// buffer.fill(0, 1024, 7)?;
+    /// let filled = buffer.stream().record_event()?;
+    /// assert!(!filled.is_done()?);
+    /// dev.sync()?;
+    /// assert!(filled.is_done()?);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// [`Error::Driver`] if that work, or the wait, failed.
@@ -163,6 +213,17 @@ impl Device {
     }
 
     /// The first failure since the last call that a drop could not return, such as a refused free.
+    ///
+    /// ```
+    /// let sim = highwater::sim::Sim::new(8 << 30);
+    /// let dev = sim.device();
+    /// let buffer = dev.alloc(1024)?;
+    /// sim.fail_calls(0, u64::MAX, highwater::DriverErrorKind::DeviceLost);
+    /// drop(buffer);
+    /// assert!(dev.take_drop_error().is_some_and(|error| error.is_device_lost()));
+    /// assert!(dev.take_drop_error().is_none());
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn take_drop_error(&self) -> Option<Error> {
         lock(&self.0.drop_error).take()
     }

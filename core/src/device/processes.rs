@@ -31,6 +31,14 @@ impl Device {
     ///
     /// It may read every process's files, or load another backend that sees the same card.
     ///
+    /// ```
+    /// match highwater::device("cpu")?.processes() {
+    ///     Ok(processes) => assert!(processes.listed.iter().any(|process| process.pid == std::process::id())),
+    ///     Err(why_not) => println!("{why_not}"),
+    /// }
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// [`Error::Driver`](crate::Error::Driver), with the reason, if no route can see them.

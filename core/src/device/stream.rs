@@ -49,11 +49,25 @@ impl Default for Streams {
 
 impl Device {
     /// The stream that calls use unless they are given another. Asking for it calls no driver.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// assert_eq!(dev.alloc(1024)?.stream(), &dev.default_stream());
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn default_stream(&self) -> Stream {
         Stream { device: self.clone(), made: None }
     }
 
     /// Makes a stream that runs beside the others.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// let copies = dev.create_stream()?;
+    /// assert_ne!(copies, dev.default_stream());
+    /// assert_eq!(copies.alloc(1024)?.stream(), &copies);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     ///
     /// # Errors
     ///
@@ -130,13 +144,13 @@ impl Stream {
     ///
     /// ```
     /// # use std::sync::Arc;
-    /// # use highwater_core::backend::{adopt_stream, raw_stream};
-    /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
+    /// # use highwater::backend::{adopt_stream, raw_stream};
+    /// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
     /// # let theirs = Arc::new(dev.create_stream()?);
     /// // SAFETY: the stream keeps `theirs`, which keeps the handle valid.
     /// let stream = unsafe { adopt_stream(&dev, raw_stream(&theirs)) }.with_owner(theirs);
     /// stream.sync()?;
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     #[must_use]
     pub fn with_owner(self, owner: impl Send + 'static) -> Self {

@@ -2,7 +2,8 @@
 
 use crate::types::MemoryKind;
 
-/// What the pool and the ledger must know about a device. Start from [`Properties::new`].
+/// Fixed facts about a device's memory, from [`Device::properties`](crate::Device::properties). A backend starts from
+/// [`Properties::new`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Properties {

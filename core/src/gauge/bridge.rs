@@ -7,6 +7,8 @@ use super::{Backend, Factory};
 /// A device's gauges become `highwater_allocated_bytes` and `highwater_reserved_bytes`, with a
 /// `device` label. Any other key is used as the name. Install the `metrics` recorder before
 /// registering this, since each gauge is bound to the recorder at its first value.
+///
+/// It needs the feature `metrics`.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct MetricsBridge;

@@ -12,6 +12,8 @@ use crate::sync::lock;
 /// The values that one gauge took in one window.
 ///
 /// The percentiles are over recorded values, not over time, and lie within 1% of the true ones.
+///
+/// It needs the feature `distribution`, which `highwater` has on by default.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
@@ -38,6 +40,8 @@ pub struct Window {
 ///
 /// A gauge takes at most 120 KiB, and 80 bytes for each window kept. A window's edges are as exact
 /// as the system's timer tick, a few milliseconds.
+///
+/// It needs the feature `distribution`, which `highwater` has on by default.
 #[derive(Clone, Debug)]
 pub struct Distribution {
     schedule: Schedule,

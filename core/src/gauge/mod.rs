@@ -7,15 +7,15 @@
 //!
 //! ```
 //! use std::time::Duration;
-//! use highwater_core::gauge::{self, Distribution};
-//! # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
+//! use highwater::gauge::{self, Distribution};
+//! # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
 //!
 //! let minutes = Distribution::new(Duration::from_secs(60), 10);
 //! gauge::register(minutes.clone());
 //! drop(dev.alloc(1 << 20)?);
 //! let window = minutes.windows(dev.allocated_gauge().key())[0];
 //! assert_eq!((window.max, window.last), (1 << 20, 0));
-//! # Ok::<(), highwater_core::Error>(())
+//! # Ok::<(), highwater::Error>(())
 //! ```
 
 #[cfg(feature = "metrics")]
@@ -175,11 +175,31 @@ impl fmt::Debug for Gauge {
 
 impl Device {
     /// The gauge that follows [`Stats::allocated_bytes`](crate::Stats::allocated_bytes).
+    ///
+    /// ```
+    /// # use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+    /// # use highwater::gauge::{self, Backend};
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// static HIGHEST: AtomicI64 = AtomicI64::new(0);
+    /// let wanted = dev.allocated_gauge().key();
+    /// gauge::register(move |key: &str| -> Option<Box<dyn Backend>> {
+    ///     (key == wanted).then(|| Box::new(|bytes| _ = HIGHEST.fetch_max(bytes, Relaxed)) as _)
+    /// });
+    /// drop(dev.alloc(1 << 20)?);
+    /// assert_eq!(HIGHEST.load(Relaxed), 1 << 20);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn allocated_gauge(&self) -> Gauge {
         Gauge::new(&format!("highwater/{self}/allocated_bytes"))
     }
 
     /// The gauge that follows [`Stats::reserved_bytes`](crate::Stats::reserved_bytes).
+    ///
+    /// ```
+    /// let dev = highwater::device("cpu")?;
+    /// assert_eq!(dev.reserved_gauge().key(), "highwater/cpu/reserved_bytes");
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn reserved_gauge(&self) -> Gauge {
         Gauge::new(&format!("highwater/{self}/reserved_bytes"))
     }

@@ -4,15 +4,15 @@
 //! demand or when memory runs out.
 //!
 //! ```
-//! use highwater_core::history::{Action, History};
-//! # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
+//! use highwater::history::{Action, History};
+//! # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
 //!
 //! let history = History::start(&dev);
 //! let _weights = dev.tagged("weights").alloc(4000)?;
 //! let snapshot = history.snapshot();
 //! let entry = snapshot.entries.iter().find(|entry| entry.action == Action::Allocate).unwrap();
 //! assert_eq!((entry.bytes, &*entry.tag, entry.site.unwrap().file()), (4000, "weights", file!()));
-//! # Ok::<(), highwater_core::Error>(())
+//! # Ok::<(), highwater::Error>(())
 //! ```
 
 mod addresses;
@@ -54,6 +54,8 @@ impl HistoryBuilder {
 
     /// Writes [the pickle](Snapshot::write_pickle) to `path` each time that an allocation runs out of
     /// memory, before that call returns. See [`History::take_save_error`].
+    ///
+    /// It needs the feature `snapshot`.
     #[cfg(feature = "snapshot")]
     pub fn save_on_out_of_memory(mut self, path: impl Into<PathBuf>) -> Self {
         self.path = Some(path.into());
@@ -117,6 +119,8 @@ impl History {
     }
 
     /// The first failure, since the last call, of a [save on running out](HistoryBuilder::save_on_out_of_memory).
+    ///
+    /// It needs the feature `snapshot`.
     #[cfg(feature = "snapshot")]
     pub fn take_save_error(&self) -> Option<io::Error> {
         lock(&self.log.save_error).take()

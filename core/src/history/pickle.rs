@@ -21,6 +21,8 @@ impl Snapshot {
     /// Writes the pickle that `highwater explain`, PyTorch's memory viewer and `torch.cuda._memory_viz` read. It
     /// buffers `output`.
     ///
+    /// It needs the feature `snapshot`.
+    ///
     /// # Errors
     ///
     /// Those of `output`.

@@ -56,12 +56,12 @@ impl Scopes {
 /// resetting that changes no scope.
 ///
 /// ```
-/// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
+/// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
 /// let _weights = dev.alloc(4096)?;
 /// let step = dev.peak_scope();
 /// drop(dev.alloc(1024)?);
 /// assert_eq!((step.peak_bytes(), step.growth_bytes()), (5120, 1024));
-/// # Ok::<(), highwater_core::Error>(())
+/// # Ok::<(), highwater::Error>(())
 /// ```
 #[derive(Debug)]
 #[must_use = "a scope stops watching when it is dropped"]
@@ -73,6 +73,15 @@ pub struct PeakScope {
 
 impl Device {
     /// Starts watching for the peak of allocated bytes.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// let _weights = dev.alloc(4 << 20)?;
+    /// let step = dev.peak_scope();
+    /// drop(dev.alloc(1 << 20)?);
+    /// assert_eq!((step.peak_bytes(), step.growth_bytes()), (5 << 20, 1 << 20));
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn peak_scope(&self) -> PeakScope {
         let ledger = &mut *self.ledger();
         let start_bytes = ledger.allocated_bytes;

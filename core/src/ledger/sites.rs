@@ -31,12 +31,12 @@ impl Device {
     /// out-of-memory report, and the [traces](crate::trace::Recorder) that start meanwhile. Stopping forgets them.
     ///
     /// ```
-    /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
+    /// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
     /// dev.record_call_sites(true);
     /// let (_weights, line) = (dev.alloc(512 << 20)?, line!());
     /// let report = dev.alloc(1 << 30).unwrap_err().to_string();
     /// assert!(report.contains(&format!(":{line} 512.0 MiB")));
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     pub fn record_call_sites(&self, is_on: bool) {
         if !self.is_ours() {
@@ -57,11 +57,11 @@ impl Device {
     /// [call sites were recorded](Self::record_call_sites), and not paused since.
     ///
     /// ```
-    /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
+    /// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
     /// dev.record_call_sites(true);
     /// let _layers = [dev.alloc(1024)?, dev.alloc(1024)?];
     /// assert_eq!((dev.call_sites()[0].allocated_bytes, dev.call_sites()[0].buffers), (2048, 2));
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     pub fn call_sites(&self) -> Vec<SiteStats> {
         let Some(sites) = self.is_ours().then(|| self.ledger().sites.clone()).flatten() else { return Vec::new() };

@@ -43,21 +43,55 @@ impl Ledger {
 /// The ledger. These calls take constant time, call no driver and open no context.
 impl Device {
     /// All totals, at one instant.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// let _buffer = dev.alloc(1000)?;
+    /// let stats = dev.stats();
+    /// assert_eq!((stats.requested_bytes, stats.allocated_bytes, stats.allocations), (1000, 1024, 1));
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn stats(&self) -> Stats {
         self.ledger().stats()
     }
 
     /// What live buffers take, rounding included and external memory not.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// let buffer = dev.alloc(1000)?;
+    /// assert_eq!(dev.bytes_in_use(), 1024);
+    /// drop(buffer);
+    /// assert_eq!(dev.bytes_in_use(), 0);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn bytes_in_use(&self) -> u64 {
         self.ledger().allocated_bytes
     }
 
     /// The highest [`bytes_in_use`](Self::bytes_in_use) since the last reset.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// drop(dev.alloc(4 << 20)?);
+    /// let _small = dev.alloc(1 << 20)?;
+    /// assert_eq!((dev.bytes_in_use(), dev.max_bytes_in_use()), (1 << 20, 4 << 20));
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn max_bytes_in_use(&self) -> u64 {
         self.ledger().peak_allocated_bytes
     }
 
     /// Lowers the peaks of allocated and requested bytes, and each tag's, to the current values.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// let _weights = dev.alloc(1 << 20)?;
+    /// drop(dev.alloc(4 << 20)?);
+    /// dev.reset_peak_allocated();
+    /// assert_eq!(dev.max_bytes_in_use(), 1 << 20);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn reset_peak_allocated(&self) {
         let ledger = &mut *self.ledger();
         ledger.peak_allocated_bytes = ledger.allocated_bytes;
@@ -66,6 +100,15 @@ impl Device {
     }
 
     /// Lowers the peak of reserved bytes to the current value.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// drop(dev.alloc(4 << 20)?);
+    /// assert_eq!(dev.stats().peak_reserved_bytes, 4 << 20);
+    /// dev.reset_peak_reserved();
+    /// assert_eq!(dev.stats().peak_reserved_bytes, 0);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn reset_peak_reserved(&self) {
         let ledger = &mut *self.ledger();
         ledger.peak_reserved_bytes = ledger.reserved_bytes;
@@ -73,6 +116,14 @@ impl Device {
 
     /// Reports memory that someone else allocated, such as a library's workspace, until the result
     /// is dropped.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// let workspace = dev.register_external(highwater::MemoryKind::Device, 32 << 20);
+    /// assert_eq!((dev.stats().external_by_kind.total(), dev.bytes_in_use()), (32 << 20, 0));
+    /// drop(workspace);
+    /// assert_eq!(dev.stats().external_by_kind.total(), 0);
+    /// ```
     pub fn register_external(&self, kind: MemoryKind, bytes: u64) -> External {
         self.ledger().add_external(kind, bytes);
         External { device: self.clone(), kind, bytes }

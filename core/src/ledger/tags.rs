@@ -81,6 +81,15 @@ impl Device {
     /// Every tag's bytes, largest first.
     ///
     /// A device remembers each tag for good, so name kinds of use, not single requests.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// let _cache = dev.tagged("kv-cache").alloc(1 << 20)?;
+    /// let _weights = dev.tagged("weights").alloc(4 << 20)?;
+    /// let largest = &dev.tags()[0];
+    /// assert_eq!((&*largest.name, largest.allocated_bytes), ("weights", 4 << 20));
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn tags(&self) -> Vec<TagStats> {
         self.ledger().tags.stats()
     }

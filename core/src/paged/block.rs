@@ -43,6 +43,14 @@ impl CacheBlock {
 
     /// Its number in the cache, as a [`BlockTable`](crate::BlockTable) gives it. Only
     /// [`make_unique`](Self::make_unique) changes it.
+    ///
+    /// ```
+    /// # let pool = highwater::Pool::builder(&highwater::device("cpu")?).build()?;
+    /// # let cache = highwater::PagedCache::new(&pool, 4096)?;
+    /// let (first, second) = (cache.alloc()?, cache.alloc()?);
+    /// assert_eq!((first.index(), second.index(), second.clone().index()), (0, 1, 1));
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn index(&self) -> i32 {
         self.0.store.index(self.0.slot) as i32
     }
@@ -63,12 +71,31 @@ impl CacheBlock {
     }
 
     /// Bytes from the start of its [slab](Self::slab).
+    ///
+    /// ```
+    /// # let pool = highwater::Pool::builder(&highwater::device("cpu")?).build()?;
+    /// # let cache = highwater::PagedCache::new(&pool, 4096)?;
+    /// let (first, second) = (cache.alloc()?, cache.alloc()?);
+    /// assert_eq!((first.offset(), second.offset()), (0, cache.block_bytes()));
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn offset(&self) -> u64 {
         let Taken { store, slot, .. } = &*self.0;
         store.index(*slot) % store.slab_blocks() * store.block_bytes
     }
 
     /// Whether it has a clone.
+    ///
+    /// ```
+    /// # let pool = highwater::Pool::builder(&highwater::device("cpu")?).build()?;
+    /// # let cache = highwater::PagedCache::new(&pool, 4096)?;
+    /// let prompt = cache.alloc()?;
+    /// let answer = prompt.clone();
+    /// assert!(prompt.is_shared());
+    /// drop(answer);
+    /// assert!(!prompt.is_shared());
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn is_shared(&self) -> bool {
         Arc::strong_count(&self.0) > 1
     }
@@ -139,6 +166,21 @@ impl CacheBlock {
 
     /// Queues setting every byte of the block to `byte`. A shared block is [made unique](Self::make_unique) first.
     ///
+    /// ```
+    /// # let pool = highwater::Pool::builder(&highwater::device("cpu")?).build()?;
+    /// # let cache = highwater::PagedCache::new(&pool, 4096)?;
+    /// let mut prompt = cache.alloc()?;
+    /// prompt.fill(1)?;
+    /// let mut answer = prompt.clone();
+    /// answer.fill(2)?;
+    ///
+    /// let (mut old, mut new) = ([0], [0]);
+    /// prompt.read(4095, &mut old)?;
+    /// answer.read(4095, &mut new)?;
+    /// assert_eq!((old, new), ([1], [2]));
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// Those of [`make_unique`](Self::make_unique).
@@ -152,6 +194,17 @@ impl CacheBlock {
     }
 
     /// Fills `data` from `offset` in the block, and waits for the copy.
+    ///
+    /// ```
+    /// # let pool = highwater::Pool::builder(&highwater::device("cpu")?).build()?;
+    /// # let cache = highwater::PagedCache::new(&pool, 4096)?;
+    /// let mut block = cache.alloc()?;
+    /// block.write(0, b"highwater")?;
+    /// let mut end = [0; 5];
+    /// block.read(4, &mut end)?;
+    /// assert_eq!(&end, b"water");
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     ///
     /// # Errors
     ///

@@ -159,22 +159,57 @@ impl PagedCache {
     }
 
     /// The size of each block.
+    ///
+    /// ```
+    /// # let pool = highwater::Pool::builder(&highwater::device("cpu")?).build()?;
+    /// assert_eq!(highwater::PagedCache::new(&pool, 12 * 1000)?.block_bytes(), 12_000);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn block_bytes(&self) -> u64 {
         self.store.block_bytes
     }
 
     /// The block with the index `i` is number `i % slab_blocks` in the slab `i / slab_blocks`. Near the limit a slab
     /// may be shorter than this.
+    ///
+    /// ```
+    /// # use highwater::{Backing, PagedCache, Pool};
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// let pool = Pool::builder(&dev).backing(Backing::Blocks).build()?;
+    /// let cache = PagedCache::with_slab_blocks(&pool, 4096, 2)?;
+    /// let blocks = [cache.alloc()?, cache.alloc()?, cache.alloc()?];
+    /// assert_eq!((cache.slab_blocks(), blocks[2].index(), blocks[2].offset()), (2, 2, 0));
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn slab_blocks(&self) -> u64 {
         self.store.slab_blocks()
     }
 
     /// How many blocks are in use. A shared one counts once.
+    ///
+    /// ```
+    /// # let pool = highwater::Pool::builder(&highwater::device("cpu")?).build()?;
+    /// # let cache = highwater::PagedCache::new(&pool, 4096)?;
+    /// let prompt = vec![cache.alloc()?, cache.alloc()?];
+    /// let _answer = prompt.clone();
+    /// assert_eq!(cache.used_blocks(), 2);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn used_blocks(&self) -> u64 {
         self.store.counts().0
     }
 
     /// How many blocks have memory and are not in use. They lie beside blocks that are, so only this cache can use them.
+    ///
+    /// ```
+    /// # use highwater::{Backing, PagedCache, Pool};
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// let pool = Pool::builder(&dev).backing(Backing::Blocks).build()?;
+    /// let cache = PagedCache::with_slab_blocks(&pool, 4096, 16)?;
+    /// let _block = cache.alloc()?;
+    /// assert_eq!(cache.free_blocks(), 15);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn free_blocks(&self) -> u64 {
         self.store.counts().1
     }

@@ -63,11 +63,11 @@ impl PoolBuilder {
     /// The most pinned host memory that the pool may hold, idle or in use.
     ///
     /// ```
-    /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
-    /// let pool = highwater_core::Pool::builder(&dev).pinned_limit(1 << 20).build()?;
+    /// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
+    /// let pool = highwater::Pool::builder(&dev).pinned_limit(1 << 20).build()?;
     /// let _all = pool.alloc_pinned(1 << 20)?;
     /// assert!(pool.alloc_pinned(1).is_err());
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     pub fn pinned_limit(mut self, bytes: u64) -> Self {
         self.pinned_limit_bytes = Some(bytes);
@@ -100,9 +100,9 @@ impl PoolBuilder {
     /// smaller pieces, and uses finer pages where the device has them, as the CPU does.
     ///
     /// ```
-    /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
-    /// let tightest = highwater_core::Pool::builder(&dev).max_margin(0.0).build()?;
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
+    /// let tightest = highwater::Pool::builder(&dev).max_margin(0.0).build()?;
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     pub fn max_margin(mut self, fraction: f64) -> Self {
         self.max_margin = Some(fraction);
@@ -110,15 +110,15 @@ impl PoolBuilder {
     }
 
     /// Sets whether the pool may grow by more than the device has available, where the device
-    /// [overcommits](crate::backend::Properties::overcommits), as the CPU does. By default it may not:
+    /// [overcommits](crate::Properties::overcommits), as the CPU does. By default it may not:
     /// such an allocation runs out of memory, where writing to it could have had the process killed.
     ///
     /// Allow it for buffers that are mostly never written, or to use swap, which the CPU's figure leaves out.
     ///
     /// ```
-    /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
-    /// let sparse = highwater_core::Pool::builder(&dev).overcommit(true).build()?;
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
+    /// let sparse = highwater::Pool::builder(&dev).overcommit(true).build()?;
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     pub fn overcommit(mut self, is_allowed: bool) -> Self {
         self.may_overcommit = is_allowed;
@@ -134,9 +134,9 @@ impl PoolBuilder {
     /// the host.
     ///
     /// ```
-    /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
-    /// let wary = highwater_core::Pool::builder(&dev).fence_whole_device(true).build()?;
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
+    /// let wary = highwater::Pool::builder(&dev).fence_whole_device(true).build()?;
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     pub fn fence_whole_device(mut self, is_on: bool) -> Self {
         self.fences_whole_device = is_on;

@@ -16,12 +16,12 @@ impl Pool {
     /// in multiples of 2 MiB if there are none.
     ///
     /// ```
-    /// # let dev = highwater_core::sim::Sim::new(80 << 30).device().clone();
-    /// let pool = highwater_core::Pool::builder(&dev).limit(20 << 30).build()?;
+    /// # let dev = highwater::sim::Sim::new(80 << 30).device().clone();
+    /// let pool = highwater::Pool::builder(&dev).limit(20 << 30).build()?;
     /// let (weights, keys, values) = (14 << 30, 256 << 20, 256 << 20);
     /// assert_eq!(pool.how_many_fit(&[weights], &[keys, values], 0)?, Some(12));
     /// assert_eq!(pool.how_many_fit(&[weights], &[keys, values], 1 << 30)?, Some(10));
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     ///
     /// # Errors

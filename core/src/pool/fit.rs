@@ -12,6 +12,16 @@ impl Pool {
     /// by making the decisions that [`alloc`](Self::alloc) would. It takes time in proportion to the idle
     /// memory, allocates nothing and waits for no stream. Where the device's reading is an estimate, so is
     /// the answer. It does not count on the [pressure callback](Self::on_pressure), and is unknown for a paused tag.
+    ///
+    /// ```
+    /// # use highwater::{Cause, Fit, Pool};
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// let pool = Pool::builder(&dev).limit(1 << 30).build()?;
+    /// let _weights = pool.alloc(512 << 20)?;
+    /// assert_eq!(pool.will_fit(&[256 << 20, 256 << 20]), Fit::Yes);
+    /// assert!(matches!(pool.will_fit(&[768 << 20]), Fit::No { cause: Cause::Limit, .. }));
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn will_fit(&self, sizes: &[u64]) -> Fit {
         self.outlook(sizes, None).certain()
     }

@@ -35,8 +35,8 @@ use crate::types::{Error, Result};
 /// driver when the last handle and the last buffer are gone.
 ///
 /// ```
-/// # use highwater_core::{Error, Pool};
-/// # let dev = highwater_core::sim::Sim::new(80 << 30).device().clone();
+/// # use highwater::{Error, Pool};
+/// # let dev = highwater::sim::Sim::new(80 << 30).device().clone();
 /// let pool = Pool::builder(&dev).limit(20 << 30).build()?;
 /// let _weights = pool.persistent().tagged("weights").alloc(14 << 30)?;
 /// let Err(Error::OutOfMemory(report)) = pool.tagged("kv-cache").alloc(8 << 30) else { unreachable!() };
@@ -64,6 +64,13 @@ struct Shared {
 
 impl Pool {
     /// Starts building a pool on `device`.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// let pool = highwater::Pool::builder(&dev).limit(1 << 30).build()?;
+    /// assert_eq!((pool.stats().limit_bytes, pool.reserved_bytes()), (Some(1 << 30), 0));
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn builder(device: &Device) -> PoolBuilder {
         PoolBuilder::new(device)
     }
@@ -79,6 +86,16 @@ impl Pool {
     /// is short, it takes what busy streams have freed, and this handle's stream waits for them on the device.
     /// Before it fails, the calling thread may wait for them too.
     ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// # let pool = highwater::Pool::builder(&dev).build()?;
+    /// drop(pool.alloc(4 << 20)?);
+    /// let calls = dev.stats().driver_calls;
+    /// let buffer = pool.alloc(4 << 20)?; // The pool is warm now.
+    /// assert_eq!((buffer.len(), dev.stats().driver_calls), (4 << 20, calls));
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// As [`Device::alloc`].
@@ -92,11 +109,11 @@ impl Pool {
     /// driver has no addresses, the offset in its allocation is. Up to `alignment` more bytes count as allocated.
     ///
     /// ```
-    /// # let pool = highwater_core::Pool::builder(highwater_core::sim::Sim::new(1 << 30).device()).build()?;
+    /// # let pool = highwater::Pool::builder(highwater::sim::Sim::new(1 << 30).device()).build()?;
     /// let _first = pool.alloc(100)?;
     /// let aligned = pool.alloc_aligned(100, 4096)?;
     /// assert!(aligned.address().is_none_or(|address| address % 4096 == 0));
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     ///
     /// # Errors
@@ -135,12 +152,12 @@ impl Pool {
     /// and holds memory for its whole length.
     ///
     /// ```
-    /// # let pool = highwater_core::Pool::builder(highwater_core::sim::Sim::new(80 << 30).device()).build()?;
+    /// # let pool = highwater::Pool::builder(highwater::sim::Sim::new(80 << 30).device()).build()?;
     /// let mut cache = pool.tagged("kv").growable(8 << 30)?;
     /// assert_eq!(pool.stats().allocated_bytes, 0);
     /// cache.resize(64 << 20)?;
     /// assert_eq!(pool.stats().allocated_bytes, 64 << 20);
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     ///
     /// # Errors
@@ -155,9 +172,9 @@ impl Pool {
     /// driver's smallest page, unless [`PoolBuilder::unit_bytes`] chose one.
     ///
     /// ```
-    /// # let pool = highwater_core::Pool::builder(highwater_core::sim::Sim::new(80 << 30).device()).build()?;
+    /// # let pool = highwater::Pool::builder(highwater::sim::Sim::new(80 << 30).device()).build()?;
     /// assert_eq!(pool.page_bytes(), Some(2 << 20));
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     pub fn page_bytes(&self) -> Option<u64> {
         self.executor.page_bytes()
@@ -167,6 +184,17 @@ impl Pool {
     ///
     /// They count under [`MemoryKind::PinnedHost`](crate::MemoryKind::PinnedHost), and not against
     /// the limit or a tag.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// # let pool = highwater::Pool::builder(&dev).build()?;
+    /// let mut host = pool.alloc_pinned(4)?;
+    /// host.copy_from_slice(b"tide");
+    /// let mut buffer = pool.alloc(4)?;
+    /// pool.stream().upload(host, &mut buffer, 0)?.wait()?;
+    /// assert_eq!(buffer.to_vec()?, b"tide");
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     ///
     /// # Errors
     ///
@@ -180,13 +208,13 @@ impl Pool {
     /// without waiting for that.
     ///
     /// ```
-    /// # let pool = highwater_core::Pool::builder(highwater_core::sim::Sim::new(1 << 30).device()).build()?;
+    /// # let pool = highwater::Pool::builder(highwater::sim::Sim::new(1 << 30).device()).build()?;
     /// let mut tokens = pool.alloc(4)?;
     /// let transfer = pool.upload(b"tide", &mut tokens, 0)?;
     /// // Kernels that are queued here see the data. Dropping the transfer waits for it.
     /// drop(transfer);
     /// assert_eq!(tokens.to_vec()?, b"tide");
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     ///
     /// # Errors
@@ -205,6 +233,16 @@ impl Pool {
     }
 
     /// A handle whose buffers count under `tag`. It looks the tag up, so keep it for a hot loop.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// # let pool = highwater::Pool::builder(&dev).build()?;
+    /// let activations = pool.tagged("activations");
+    /// let _both = [activations.alloc(1 << 20)?, activations.alloc(2 << 20)?];
+    /// let tag = &dev.tags()[0];
+    /// assert_eq!((&*tag.name, tag.allocated_bytes), ("activations", 3 << 20));
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     #[must_use]
     pub fn tagged(&self, tag: &str) -> Self {
         if !self.device().is_ours() {
@@ -223,6 +261,15 @@ impl Pool {
     /// Memory that was freed on a stream is reused on it at once, and on another only after the
     /// first has finished with it. The pool keeps the stream alive while it has idle memory there.
     ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// # let pool = highwater::Pool::builder(&dev).build()?;
+    /// let stream = dev.create_stream()?;
+    /// let buffer = pool.on(&stream)?.alloc(1 << 20)?;
+    /// assert_eq!((buffer.stream(), pool.stats().allocated_bytes), (&stream, 1 << 20));
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// [`Error::WrongDevice`](crate::Error::WrongDevice) for another device's stream.
@@ -234,6 +281,16 @@ impl Pool {
 
     /// A handle for long-lived buffers, such as weights. They get blocks or pages of their own,
     /// and so pin none of the memory that short-lived buffers share.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// # let pool = highwater::Pool::builder(&dev).build()?;
+    /// let _weights = pool.persistent().alloc(64 << 20)?;
+    /// let _scratch = pool.alloc(4 << 20)?;
+    /// let stats = pool.stats();
+    /// assert_eq!((stats.persistent.allocated_bytes, stats.common.allocated_bytes), (64 << 20, 4 << 20));
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     #[must_use]
     pub fn persistent(&self) -> Self {
         Self { owner: Owner { part: Part::Persistent, ..self.owner }, ..self.clone() }
@@ -242,6 +299,16 @@ impl Pool {
     /// Claims memory ahead, so that this handle has `bytes` idle. They stay with the pool until a
     /// [`trim`](Self::trim), or until it is short and needs them in another shape. Until that
     /// trim the pool gives up idle memory only when it is short.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// # let pool = highwater::Pool::builder(&dev).build()?;
+    /// pool.reserve(64 << 20)?;
+    /// let calls = dev.stats().driver_calls;
+    /// let _first = pool.alloc(48 << 20)?;
+    /// assert_eq!(dev.stats().driver_calls, calls);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     ///
     /// # Errors
     ///
@@ -259,6 +326,16 @@ impl Pool {
     /// Gives idle memory back to the driver, after waiting for the streams that last used it: each
     /// block or page that holds no buffer, pinned host memory included.
     ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// # let pool = highwater::Pool::builder(&dev).build()?;
+    /// drop(pool.alloc(64 << 20)?);
+    /// assert!(pool.reserved_bytes() >= 64 << 20);
+    /// pool.trim()?;
+    /// assert_eq!(pool.reserved_bytes(), 0);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// [`Error::Driver`](crate::Error::Driver) if a wait or a release fails.
@@ -273,12 +350,29 @@ impl Pool {
     }
 
     /// The device that holds the memory.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// # let pool = highwater::Pool::builder(&dev).build()?;
+    /// let _buffer = pool.alloc(1 << 20)?;
+    /// assert_eq!(pool.device().bytes_in_use(), 1 << 20);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     #[inline]
     pub fn device(&self) -> &Device {
         self.executor.device()
     }
 
     /// The home stream of this handle's buffers.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// # let pool = highwater::Pool::builder(&dev).build()?;
+    /// let stream = dev.create_stream()?;
+    /// assert_eq!(pool.stream(), &dev.default_stream());
+    /// assert_eq!(pool.on(&stream)?.stream(), &stream);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     #[inline]
     pub fn stream(&self) -> &Stream {
         &self.home.stream

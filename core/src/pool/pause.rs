@@ -29,8 +29,8 @@ impl Pool {
     /// first.
     ///
     /// ```
-    /// # use highwater_core::{Contents, Error, Pool};
-    /// # let dev = highwater_core::sim::Sim::new(80 << 30).device().clone();
+    /// # use highwater::{Contents, Error, Pool};
+    /// # let dev = highwater::sim::Sim::new(80 << 30).device().clone();
     /// let pool = Pool::builder(&dev).build()?;
     /// let mut weights = pool.pausable("weights").alloc(64 << 20)?;
     /// weights.write(0, b"tide")?;
@@ -62,12 +62,12 @@ impl Pool {
     /// paused does nothing.
     ///
     /// ```
-    /// # use highwater_core::{Contents, Pool};
-    /// # let pool = Pool::builder(highwater_core::sim::Sim::new(80 << 30).device()).build()?;
+    /// # use highwater::{Contents, Pool};
+    /// # let pool = Pool::builder(highwater::sim::Sim::new(80 << 30).device()).build()?;
     /// let _cache = pool.pausable("kv").alloc(1 << 30)?;
     /// pool.pause("kv", Contents::Discard)?;
     /// assert_eq!((pool.stats().reserved_bytes, pool.stats().paused_bytes), (0, 1 << 30));
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     ///
     /// # Errors
@@ -99,8 +99,8 @@ impl Pool {
     /// tag that is not paused does nothing.
     ///
     /// ```
-    /// # use highwater_core::{Contents, Error, Pool};
-    /// # let pool = Pool::builder(highwater_core::sim::Sim::new(80 << 30).device()).limit(1 << 30).build()?;
+    /// # use highwater::{Contents, Error, Pool};
+    /// # let pool = Pool::builder(highwater::sim::Sim::new(80 << 30).device()).limit(1 << 30).build()?;
     /// let _cache = pool.pausable("kv").alloc(1 << 30)?;
     /// pool.pause("kv", Contents::Discard)?;
     /// let other_job = pool.alloc(1 << 30)?;
@@ -126,12 +126,12 @@ impl Pool {
     /// Whether `tag` is paused, or on its way into a pause or out of one.
     ///
     /// ```
-    /// # use highwater_core::{Contents, Pool};
-    /// # let pool = Pool::builder(highwater_core::sim::Sim::new(80 << 30).device()).build()?;
+    /// # use highwater::{Contents, Pool};
+    /// # let pool = Pool::builder(highwater::sim::Sim::new(80 << 30).device()).build()?;
     /// let kv = pool.pausable("kv");
     /// kv.pause("kv", Contents::Discard)?;
     /// assert!(pool.is_paused("kv") && !pool.is_paused("weights"));
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     pub fn is_paused(&self, tag: &str) -> bool {
         self.executor_of(tag).is_ok_and(|executor| executor.is_paused())

@@ -34,15 +34,15 @@ impl Pool {
     ///
     /// ```
     /// # use std::sync::{Arc, Mutex};
-    /// # let dev = highwater_core::sim::Sim::new(80 << 30).device().clone();
-    /// let pool = highwater_core::Pool::builder(&dev).limit(1 << 30).build()?;
+    /// # let dev = highwater::sim::Sim::new(80 << 30).device().clone();
+    /// let pool = highwater::Pool::builder(&dev).limit(1 << 30).build()?;
     /// let cache = Arc::new(Mutex::new(vec![pool.alloc(512 << 20)?, pool.alloc(512 << 20)?]));
     /// let evictable = Arc::clone(&cache);
     /// pool.on_pressure(move |_missing_bytes| evictable.try_lock().is_ok_and(|mut cache| cache.pop().is_some()));
     ///
     /// let _batch = pool.alloc(256 << 20)?;
     /// assert_eq!(cache.lock().unwrap().len(), 1);
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     pub fn on_pressure(&self, callback: impl Fn(u64) -> bool + Send + Sync + 'static) {
         self.on_pressure_with(move |pressure| callback(pressure.missing_bytes));
@@ -51,8 +51,8 @@ impl Pool {
     /// Like [`on_pressure`](Self::on_pressure), for a callback that needs the pool, or the tag that is asking.
     ///
     /// ```
-    /// # use highwater_core::{Contents, Pool};
-    /// # let dev = highwater_core::sim::Sim::new(80 << 30).device().clone();
+    /// # use highwater::{Contents, Pool};
+    /// # let dev = highwater::sim::Sim::new(80 << 30).device().clone();
     /// let pool = Pool::builder(&dev).limit(1 << 30).build()?;
     /// let _cache = pool.pausable("cache").alloc(768 << 20)?;
     /// pool.on_pressure_with(|pressure| {
@@ -62,7 +62,7 @@ impl Pool {
     ///
     /// let _batch = pool.tagged("training").alloc(512 << 20)?;
     /// assert!(pool.is_paused("cache"));
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     pub fn on_pressure_with(&self, callback: impl Fn(Pressure<'_>) -> bool + Send + Sync + 'static) {
         if !self.device().is_ours() {
@@ -81,11 +81,11 @@ impl Pool {
     /// back its idle memory, and then calls the [pressure callback](Self::on_pressure).
     ///
     /// ```
-    /// # let pool = highwater_core::Pool::builder(highwater_core::sim::Sim::new(80 << 30).device()).build()?;
+    /// # let pool = highwater::Pool::builder(highwater::sim::Sim::new(80 << 30).device()).build()?;
     /// drop(pool.alloc(4 << 30)?);
     /// pool.set_limit(Some(1 << 30))?;
     /// assert!(pool.stats().reserved_bytes <= 1 << 30 && pool.alloc(2 << 30).is_err());
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     ///
     /// # Errors

@@ -135,10 +135,10 @@ impl Pool {
     /// the same short time however many buffers there are.
     ///
     /// ```
-    /// # let pool = highwater_core::Pool::builder(highwater_core::sim::Sim::new(1 << 30).device()).build()?;
+    /// # let pool = highwater::Pool::builder(highwater::sim::Sim::new(1 << 30).device()).build()?;
     /// drop(pool.alloc(8 << 20)?);
     /// assert_eq!(pool.reserved_bytes(), 8 << 20);
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     pub fn reserved_bytes(&self) -> u64 {
         self.executor.pools_held_bytes()
@@ -146,6 +146,17 @@ impl Pool {
 
     /// The pool's figures and blocks. It calls no driver, but visits every buffer, so prefer
     /// [`Device::stats`](crate::Device::stats) in a hot loop.
+    ///
+    /// ```
+    /// # let dev = highwater::sim::Sim::new(8 << 30).device().clone();
+    /// # let pool = highwater::Pool::builder(&dev).build()?;
+    /// let _kept = pool.alloc(4 << 20)?;
+    /// drop(pool.alloc(2 << 20)?);
+    /// let stats = pool.stats();
+    /// assert_eq!(stats.allocated_bytes, 4 << 20);
+    /// assert!(stats.idle_bytes >= 2 << 20);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
     pub fn stats(&self) -> PoolStats {
         let config = self.executor.source.with(|heap, _| *heap.config());
         let mut stats = PoolStats::empty(&config);

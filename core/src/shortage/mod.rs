@@ -35,6 +35,15 @@ impl Device {
     /// It counts the driver's rounding and caps, and the idle memory that pools would give up. It allocates
     /// nothing. Where the reading is an [estimate](crate::Reading::is_estimate), so is the answer. It also counts a
     /// CUDA context that is still to come, and is [`Fit::Unknown`] where that one's exact size would decide.
+    ///
+    /// ```
+    /// use highwater::{Fit, sim::Sim};
+    ///
+    /// let sim = Sim::new(8 << 30);
+    /// assert_eq!(sim.device().will_fit(&[4 << 30, 3 << 30]), Fit::Yes);
+    /// let too_much = sim.device().will_fit(&[4 << 30, 5 << 30]);
+    /// assert!(matches!(too_much, Fit::No { shortfall_bytes, .. } if shortfall_bytes == 1 << 30));
+    /// ```
     pub fn will_fit(&self, sizes: &[u64]) -> Fit {
         self.outlook(sizes, None).certain()
     }

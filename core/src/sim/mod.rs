@@ -6,8 +6,8 @@
 //! work. It is never listed among real devices.
 //!
 //! ```
-//! use highwater_core::sim::Sim;
-//! use highwater_core::{Cause, Error};
+//! use highwater::sim::Sim;
+//! use highwater::{Cause, Error};
 //!
 //! let sim = Sim::new(24 << 30);
 //! sim.set_others_bytes(20 << 30);
@@ -219,8 +219,8 @@ impl Sim {
     ///
     /// # Errors
     ///
-    /// [`Error::WrongDevice`](crate::Error::WrongDevice) if either belongs to another device, and those of
-    /// [`backend::lease`].
+    /// [`Error::WrongDevice`](crate::Error::WrongDevice) if either belongs to another device,
+    /// [`Error::NotCommitted`](crate::Error::NotCommitted) or [`Error::Paused`](crate::Error::Paused).
     pub fn launch(&self, stream: &Stream, buffer: &Buffer, byte: u8) -> Result<()> {
         self.device.check_owns("stream", stream.device())?;
         self.device.check_owns("buffer", buffer.device())?;
@@ -241,14 +241,14 @@ impl Sim {
     /// as on CUDA, where that waits for every stream.
     ///
     /// ```
-    /// # let sim = highwater_core::sim::Sim::new(1 << 30);
+    /// # let sim = highwater::sim::Sim::new(1 << 30);
     /// let stream = sim.device().create_stream()?;
     /// let gate = sim.gate(&stream)?;
     /// let event = stream.record_event()?;
     /// assert!(!event.is_done()?);
     /// drop(gate);
     /// assert!(event.is_done()?);
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     ///
     /// # Errors

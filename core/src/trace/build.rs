@@ -6,7 +6,7 @@ use crate::types::{CallStack, Error, Result, site_name};
 /// Makes a [`Trace`] event by event. From [`Trace::builder`].
 ///
 /// ```
-/// use highwater_core::trace::{Request, Trace};
+/// use highwater::trace::{Request, Trace};
 ///
 /// let mut builder = Trace::builder(vec!["weights".to_owned(), "scratch".to_owned()], vec![Default::default()]);
 /// builder.allocate(Request::new(4096))?;
@@ -16,7 +16,7 @@ use crate::types::{CallStack, Error, Result, site_name};
 /// builder.fail(request)?;
 /// builder.free(scratch)?;
 /// assert_eq!(builder.build().peak_requested_bytes(), 5096);
-/// # Ok::<(), highwater_core::Error>(())
+/// # Ok::<(), highwater::Error>(())
 /// ```
 #[derive(Debug, Default)]
 pub struct TraceBuilder {

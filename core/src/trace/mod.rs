@@ -1,8 +1,10 @@
 //! Traces: a program's allocations as CSV in RMM's log format, and running them again.
 //!
+//! This module needs the feature `trace`, which `highwater` has on by default.
+//!
 //! ```
-//! use highwater_core::trace::{Replay, Trace};
-//! use highwater_core::{Pool, sim::Sim};
+//! use highwater::trace::{Replay, Trace};
+//! use highwater::{Pool, sim::Sim};
 //!
 //! let csv = "Action,Pointer,Size,Stream\nallocate,0x1,4096,0\nfree,0x1,4096,0\n";
 //! let trace = Trace::read(csv.as_bytes())?;
@@ -102,9 +104,9 @@ impl Trace {
     ///
     /// ```
     /// let csv = "Action,Pointer,Size,Location\nallocate,0x1,4096,src/model.rs:40\n";
-    /// let trace = highwater_core::trace::Trace::read(csv.as_bytes())?;
+    /// let trace = highwater::trace::Trace::read(csv.as_bytes())?;
     /// assert_eq!(trace.locations()[trace.steps()[0].location as usize], "src/model.rs:40");
-    /// # Ok::<(), highwater_core::trace::ReadError>(())
+    /// # Ok::<(), highwater::trace::ReadError>(())
     /// ```
     pub fn locations(&self) -> &[String] {
         &self.locations
@@ -113,9 +115,10 @@ impl Trace {
     /// Whether it was read from CSV. Otherwise its steps' [lines](Step::line) count its events.
     ///
     /// ```
-    /// assert!(highwater_core::trace::Trace::read("Action,Pointer,Size\n".as_bytes())?.is_from_csv());
-    /// # Ok::<(), highwater_core::trace::ReadError>(())
+    /// assert!(highwater::trace::Trace::read("Action,Pointer,Size\n".as_bytes())?.is_from_csv());
+    /// # Ok::<(), highwater::trace::ReadError>(())
     /// ```
+    #[doc(hidden)]
     pub fn is_from_csv(&self) -> bool {
         self.stacks.is_empty()
     }
@@ -134,9 +137,9 @@ impl Trace {
     ///
     /// ```
     /// let csv = "Action,Pointer,Size\nallocate,0x1,4096\nallocate failure,(nil),9000\n";
-    /// let failure = highwater_core::trace::Trace::read(csv.as_bytes())?.failures()[0];
+    /// let failure = highwater::trace::Trace::read(csv.as_bytes())?.failures()[0];
     /// assert_eq!((failure.request.bytes, failure.after_steps), (9000, 1));
-    /// # Ok::<(), highwater_core::trace::ReadError>(())
+    /// # Ok::<(), highwater::trace::ReadError>(())
     /// ```
     pub fn failures(&self) -> &[Failure] {
         &self.failures
@@ -146,8 +149,8 @@ impl Trace {
     ///
     /// ```
     /// let csv = "Action,Pointer,Size\nallocate,0x1,4096\nallocate,0x";
-    /// assert!(highwater_core::trace::Trace::read(csv.as_bytes())?.warnings()[0].contains("cut short"));
-    /// # Ok::<(), highwater_core::trace::ReadError>(())
+    /// assert!(highwater::trace::Trace::read(csv.as_bytes())?.warnings()[0].contains("cut short"));
+    /// # Ok::<(), highwater::trace::ReadError>(())
     /// ```
     pub fn warnings(&self) -> &[String] {
         &self.warnings
@@ -158,9 +161,9 @@ impl Trace {
     ///
     /// ```
     /// let csv = "Action,Pointer,Size\nallocate,0x2,100\nfree,0x1,4096\n";
-    /// let trace = highwater_core::trace::Trace::read(csv.as_bytes())?;
+    /// let trace = highwater::trace::Trace::read(csv.as_bytes())?;
     /// assert_eq!((trace.earlier_count(), trace.peak_requested_bytes()), (1, 4196));
-    /// # Ok::<(), highwater_core::trace::ReadError>(())
+    /// # Ok::<(), highwater::trace::ReadError>(())
     /// ```
     pub fn earlier_count(&self) -> usize {
         self.earlier_count
@@ -174,8 +177,9 @@ impl Trace {
     /// The size of a simulated card that never presses on it: 80 GiB, or twice what its buffers take once rounded.
     ///
     /// ```
-    /// assert_eq!(highwater_core::trace::Trace::default().ample_capacity_bytes(), 80 << 30);
+    /// assert_eq!(highwater::trace::Trace::default().ample_capacity_bytes(), 80 << 30);
     /// ```
+    #[doc(hidden)]
     pub fn ample_capacity_bytes(&self) -> u64 {
         let needed = self.peak_requested_bytes.saturating_add(256 * self.slot_count as u64);
         needed.div_ceil(1 << 29).max(80).saturating_mul(1 << 30)

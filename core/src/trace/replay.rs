@@ -71,10 +71,10 @@ impl<'a> Replay<'a> {
     /// Makes reports and histories name the trace's own call sites, and not the replay. That slows each event a little.
     ///
     /// ```
-    /// # use highwater_core::trace::{Replay, Trace};
-    /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
+    /// # use highwater::trace::{Replay, Trace};
+    /// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
     /// let trace = Trace::read("Action,Pointer,Size,Location\nallocate,0x1,4096,model.py:40\n".as_bytes())?;
-    /// let mut replay = Replay::new(&trace, &highwater_core::Pool::builder(&dev).build()?)?.with_call_sites();
+    /// let mut replay = Replay::new(&trace, &highwater::Pool::builder(&dev).build()?)?.with_call_sites();
     /// dev.record_call_sites(true);
     /// replay.run(|_| {})?;
     /// assert_eq!(dev.call_sites()[0].site, "model.py:40");

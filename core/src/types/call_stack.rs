@@ -53,14 +53,14 @@ impl CallStack {
     /// the Rust call.
     ///
     /// ```
-    /// use highwater_core::{CallStack, Frame};
-    /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
+    /// use highwater::{CallStack, Frame};
+    /// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
     ///
     /// dev.record_call_sites(true);
     /// let stack = CallStack::from_iter([Frame::new("model.lua", 40, "attention"), Frame::new("main.lua", 3, "main")]);
     /// let _scores = stack.enter(|| dev.alloc(1024))?;
     /// assert_eq!(dev.call_sites()[0].site, stack.frames()[0].to_string());
-    /// # Ok::<(), highwater_core::Error>(())
+    /// # Ok::<(), highwater::Error>(())
     /// ```
     pub fn enter<T>(&self, work: impl FnOnce() -> T) -> T {
         let _outer = Outer(ENTERED.try_with(|entered| entered.replace(Some(self.clone()))).ok().flatten());

@@ -35,11 +35,11 @@ impl Input {
     /// Reads what [`Recording::read`] does, but leaves a CSV trace as it is, for a replay.
     ///
     /// ```
-    /// use highwater_explain::Input;
+    /// use highwater::explain::Input;
     ///
     /// let contents = Input::read("Action,Pointer,Size\nallocate,0x1,4096\n".as_bytes())?;
     /// assert!(matches!(contents, Input::Trace(trace) if trace.peak_requested_bytes() == 4096));
-    /// # Ok::<(), highwater_explain::Error>(())
+    /// # Ok::<(), highwater::explain::Error>(())
     /// ```
     ///
     /// # Errors
@@ -78,11 +78,11 @@ impl Recording {
     /// What a history of this program holds.
     ///
     /// ```
-    /// # use highwater_core::history::History;
-    /// # let dev = highwater_core::sim::Sim::new(1 << 30).device().clone();
+    /// # use highwater::history::History;
+    /// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
     /// let history = History::start(&dev);
     /// let (_weights, line) = (dev.alloc(4096)?, line!());
-    /// let explanation = highwater_explain::Recording::from_snapshot(&history.snapshot())?.explain();
+    /// let explanation = highwater::explain::Recording::from_snapshot(&history.snapshot())?.explain();
     /// assert_eq!(explanation.devices[0].holders[0].site, format!("{}:{line}", file!()));
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```

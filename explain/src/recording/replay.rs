@@ -22,10 +22,10 @@ impl Recording {
     ///
     /// ```
     /// let csv = "Action,Pointer,Size,Device ID\nallocate,0x1,100,0\nallocate,0x2,4096,1\n";
-    /// let recording = highwater_explain::Recording::read(csv.as_bytes())?;
+    /// let recording = highwater::explain::Recording::read(csv.as_bytes())?;
     /// assert_eq!(recording.device_indices(), [1, 0]);
     /// assert_eq!(recording.trace(0)?.peak_requested_bytes(), 100);
-    /// # Ok::<(), highwater_explain::Error>(())
+    /// # Ok::<(), highwater::explain::Error>(())
     /// ```
     pub fn device_indices(&self) -> Vec<i64> {
         self.by_interest().into_iter().map(|place| self.tracks[place].index).collect()

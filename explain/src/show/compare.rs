@@ -39,14 +39,14 @@ impl Explanation {
     /// What changed from this run to `after`.
     ///
     /// ```
-    /// # let run = |bytes: u32| highwater_explain::Recording::read(
+    /// # let run = |bytes: u32| highwater::explain::Recording::read(
     /// #     format!("Action,Pointer,Size,Location\nallocate,0x1,{bytes},model.py:40\n").as_bytes(),
     /// # ).map(|recording| recording.explain());
     /// let (before, after) = (run(1024)?, run(4096)?);
     /// let comparison = before.compare(&after);
     /// assert!(comparison.to_string().contains("+3.0 KiB  model.py:40"));
     /// assert!(comparison.to_json().contains(r#""after_bytes": 4096"#));
-    /// # Ok::<(), highwater_explain::Error>(())
+    /// # Ok::<(), highwater::explain::Error>(())
     /// ```
     pub fn compare<'a>(&'a self, after: &'a Self) -> Comparison<'a> {
         let cards = |run: &'a Self| Vec::from_iter(run.devices.iter().filter(|device| device.index >= 0));

@@ -27,9 +27,9 @@ impl Explanation {
     /// All of it as indented JSON, with a `version`.
     ///
     /// ```
-    /// let recording = highwater_explain::Recording::read("Action,Pointer,Size\nallocate,0x1,4096\n".as_bytes())?;
+    /// let recording = highwater::explain::Recording::read("Action,Pointer,Size\nallocate,0x1,4096\n".as_bytes())?;
     /// assert!(recording.explain().to_json().contains(r#""peak_requested_bytes": 4096"#));
-    /// # Ok::<(), highwater_explain::Error>(())
+    /// # Ok::<(), highwater::explain::Error>(())
     /// ```
     pub fn to_json(&self) -> String {
         versioned(self)

@@ -21,9 +21,9 @@ impl Recording {
     /// A web page that loads nothing else.
     ///
     /// ```
-    /// let recording = highwater_explain::Recording::read("Action,Pointer,Size\nallocate,0x1,4096\n".as_bytes())?;
+    /// let recording = highwater::explain::Recording::read("Action,Pointer,Size\nallocate,0x1,4096\n".as_bytes())?;
     /// assert!(recording.page("trace.csv").starts_with("<!DOCTYPE html>"));
-    /// # Ok::<(), highwater_explain::Error>(())
+    /// # Ok::<(), highwater::explain::Error>(())
     /// ```
     pub fn page(&self, title: &str) -> String {
         let explanation = self.explanation();
