@@ -23,6 +23,7 @@ const SNIFFED_BYTES: u64 = 512;
 
 /// A file that has been read, in the form that is closest to it.
 #[derive(Debug)]
+#[doc(hidden)]
 #[non_exhaustive]
 pub enum Input {
     /// A CSV trace, which keeps its line numbers and the streams of its frees.
