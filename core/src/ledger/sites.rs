@@ -28,7 +28,7 @@ impl Listener for Sites {
 
 impl Device {
     /// Starts or stops keeping the call site of each new buffer, for [`call_sites`](Self::call_sites), the
-    /// out-of-memory report, and the [traces](crate::trace::Recorder) that start meanwhile. Stopping forgets them.
+    /// out-of-memory report, and the traces that start meanwhile. Stopping forgets them.
     ///
     /// ```
     /// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
