@@ -43,6 +43,8 @@ CHECKS = [
     kernel("cublas_gemm", "cuda", 12),
     Check("stitched_copies", "cuda", 5, programs.stitched_copies, "stitched_kernel"),
     kernel("stitched_kernel", "cuda"),
+    kernel("paged_kernel", "cuda"),
+    kernel("paged_kernel", "opencl"),
     *(Check("check", backend, 25, programs.check) for backend in BACKENDS),
     *(Check(f"replay/{trace.stem}", "cuda", 12, partial(allocators.compare, trace)) for trace in allocators.traces()),
     *(Check("bench", backend, 20, programs.bench) for backend in BACKENDS),

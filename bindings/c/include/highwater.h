@@ -550,8 +550,8 @@ HighwaterStatus highwater_vulkan_submit(const struct HighwaterStream *stream,
                                         void (*work)(const struct HighwaterVulkanSubmission *submission, void *context),
                                         void *context);
 
-// Like highwater_pool_tagged, and makes the tag one that can be paused. Handles and buffers from before are not
-// affected by a pause, so call this first.
+// Like highwater_pool_tagged, and makes the tag one that can be paused. The tag cannot be paused while it has
+// buffers from an earlier handle, so call this first.
 HighwaterStatus highwater_pool_pausable(const struct HighwaterPool *pool,
                                         const char *tag,
                                         struct HighwaterPool **tagged);

@@ -16,8 +16,8 @@ pub enum Contents {
     Discard = 1,
 }
 
-/// Like highwater_pool_tagged, and makes the tag one that can be paused. Handles and buffers from before are not
-/// affected by a pause, so call this first.
+/// Like highwater_pool_tagged, and makes the tag one that can be paused. The tag cannot be paused while it has
+/// buffers from an earlier handle, so call this first.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn highwater_pool_pausable(
     pool: Option<&Pool>,

@@ -28,8 +28,10 @@ pub struct Model<'a> {
     /// The bytes of all tensors, as the file has them.
     pub data: &'a [u8],
     tensors: Vec<(String, Buffer, &'a [u8])>,
-    /// The keys and values of one token, over all layers.
-    pub token_bytes: u64,
+    /// A key and a value for each layer.
+    pub cached_tensors: u64,
+    /// What one token takes in one of those.
+    pub row_bytes: u64,
     pub context_tokens: u64,
 }
 
@@ -50,8 +52,16 @@ impl<'a> Model<'a> {
         let positions = ending_in("wpe.weight").next().ok_or("the file has no wpe.weight, so it is no GPT-2")?;
         let [context_tokens, width] = positions.shape[..] else { return Err("wpe.weight is no matrix".into()) };
         let dtype: DType = positions.dtype.to_string().parse()?;
-        let token_bytes = dtype.size_bytes(&[ending_in("attn.c_attn.weight").count(), 2, width])?;
-        Ok(Self { data, tensors: tensors.collect(), token_bytes, context_tokens: context_tokens as u64 })
+        let (cached_tensors, row_bytes) =
+            (2 * ending_in("attn.c_attn.weight").count() as u64, dtype.size_bytes(&[width])?);
+        if cached_tensors * row_bytes == 0 {
+            return Err("the file has no layer of attention".into());
+        }
+        Ok(Self { data, tensors: tensors.collect(), cached_tensors, row_bytes, context_tokens: context_tokens as u64 })
+    }
+
+    pub fn token_bytes(&self) -> u64 {
+        self.cached_tensors * self.row_bytes
     }
 
     pub fn len(&self) -> usize {
