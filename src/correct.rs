@@ -1,5 +1,6 @@
 //! Correcting a driver's reading by what the kernel knows.
 
+use highwater_core::backend::promised_bytes;
 use highwater_core::{Device, MemoryKind, Reading};
 
 use crate::kernel::{Kernel, Region};
@@ -47,12 +48,11 @@ pub fn cap_at_ram(kernel: Kernel, device: &Device, reading: &mut Reading) {
 /// falls by itself when we allocate.
 pub fn count_what_is_promised(registry: Registry, device: &Device, reading: &mut Reading) {
     let Some(available) = &mut reading.available_bytes else { return };
-    let own = device.stats();
-    let held = own.reserved_bytes.saturating_add(own.external_by_kind[MemoryKind::Host]);
+    let held = promised_bytes(device).saturating_add(device.stats().external_by_kind[MemoryKind::Host]);
     // A borrowed figure is corrected already.
     if reading.borrowed_from.is_none() {
         let on_host = registry.loaded_devices().filter(|other| other.properties().kind == MemoryKind::Host);
-        let promised: u64 = on_host.map(|other| other.stats().reserved_bytes).sum();
+        let promised: u64 = on_host.map(promised_bytes).sum();
         // All that the process has written may be ours, so at least this much of ours has not been.
         let written = (promised > 0).then(|| registry.kernel.written_bytes()).flatten();
         *available = available.saturating_sub(written.map_or(0, |written| promised.saturating_sub(written)));

@@ -102,6 +102,8 @@ pub struct Placement {
     /// For a no, the device that lacks that much: the first that cannot hold what it must hold besides, or else the
     /// last, if it were to take the layers that are left.
     pub short: Option<Device>,
+    /// Whether the limit in the way is the target's own, and not its pool's.
+    is_past_at_most: bool,
 }
 
 /// One device's part of a [`Placement`].
@@ -159,15 +161,14 @@ pub(crate) fn place_on(registry: Registry, layers: &[&[u64]], targets: &[Target<
     let mut plan = Plan::new(registry, targets)?;
     let mut obstacle = None;
     for index in 0..targets.len() {
-        let fit = plan.outlook(index, &[]).fit;
-        obstacle = obstacle.or((fit != Fit::Yes).then_some((index, fit)));
+        obstacle = obstacle.or(Some(plan.verdict(index, &[])).filter(|verdict| verdict.fit != Fit::Yes));
         plan.give(index, &[]);
     }
 
     let (mut shares, mut start) = (Vec::new(), 0);
     for (index, target) in targets.iter().enumerate() {
         let ends = Vec::from_iter(start + 1..=layers.len());
-        let end = start + ends.partition_point(|&end| plan.outlook(index, &layers[start..end]).fit == Fit::Yes);
+        let end = start + ends.partition_point(|&end| plan.verdict(index, &layers[start..end]).fit == Fit::Yes);
         plan.give(index, &layers[start..end]);
         let taken_bytes = plan.is_known(index).then_some(plan.taken[index]);
         shares.push(Share { device: target.device().clone(), layers: start..end, taken_bytes });
@@ -175,17 +176,18 @@ pub(crate) fn place_on(registry: Registry, layers: &[&[u64]], targets: &[Target<
     }
 
     let unplaced = start..layers.len();
-    let fit_until =
-        |index: usize, end: usize| (index, plan.outlook(index, &layers[shares[index].layers.start..end]).fit);
+    let until = |index: usize, end: usize| plan.verdict(index, &layers[shares[index].layers.start..end]);
     let leftover = || {
-        let mut with_one_more = (0..targets.len()).map(|index| fit_until(index, shares[index].layers.end + 1));
-        with_one_more
-            .find(|(_, fit)| *fit == Fit::Unknown)
-            .unwrap_or_else(|| fit_until(targets.len() - 1, layers.len()))
+        let mut with_one_more = (0..targets.len()).map(|index| until(index, shares[index].layers.end + 1));
+        let unknown = with_one_more.find(|verdict| verdict.fit == Fit::Unknown);
+        unknown.unwrap_or_else(|| until(targets.len() - 1, layers.len()))
     };
-    let (index, fit) = obstacle.or_else(|| (!unplaced.is_empty()).then(leftover)).unwrap_or((0, Fit::Yes));
+    let Some(Verdict { index, fit, is_past_at_most }) = obstacle.or_else(|| (!unplaced.is_empty()).then(leftover))
+    else {
+        return Ok(Placement { fit: Fit::Yes, shares, unplaced, short: None, is_past_at_most: false });
+    };
     let short = matches!(fit, Fit::No { .. }).then(|| targets[index].device().clone());
-    Ok(Placement { fit, shares, unplaced, short })
+    Ok(Placement { fit, shares, unplaced, short, is_past_at_most })
 }
 
 /// Some of the targets, and what the memory that they share has available.
@@ -232,35 +234,67 @@ impl<'a> Plan<'a> {
         self.available[index].or(self.targets[index].at_most_bytes).is_some()
     }
 
-    /// What the device will have for this target, once the others have theirs and `spared` is left of each memory.
-    fn room_bytes(&self, index: usize, spared: impl Fn(&Target<'_>) -> u64) -> Option<u64> {
-        let own = self.available[index].or(self.targets[index].at_most_bytes)?;
+    /// What the device will have for this target, once the others have theirs and `spared` is left of each memory. It is
+    /// below zero if they take more than there is.
+    fn room_bytes(&self, index: usize, spared: impl Fn(&Target<'_>) -> u64) -> i128 {
         let left_of = |memory: &Memory| {
             let others = memory.members.iter().filter(|&&other| other != index).map(|&other| self.taken[other]);
             let spared = memory.members.iter().map(|&member| spared(&self.targets[member])).max();
-            Some(others.chain(spared).fold(memory.available_bytes?, u64::saturating_sub))
+            Some(i128::from(memory.available_bytes?) - others.chain(spared).map(i128::from).sum::<i128>())
         };
         let shared = self.shared.iter().filter(|memory| memory.members.contains(&index));
-        Some(shared.filter_map(left_of).fold(own, u64::min))
+        shared.filter_map(left_of).fold(self.available[index].unwrap_or(u64::MAX).into(), i128::min)
     }
 
-    fn sizes(&self, index: usize, layers: &[&[u64]]) -> Vec<u64> {
-        [&self.targets[index].besides[..], &layers.concat()].concat()
+    /// What loading the target's other buffers and `layers` would come to. That knows of no headroom or `at_most`, so a
+    /// pool may take a roomier block than it would have had to.
+    fn load(&self, index: usize, layers: &[&[u64]]) -> Outlook {
+        let (target, room) = (&self.targets[index], saturated(self.room_bytes(index, |_| 0)));
+        outlook(
+            target.allocator,
+            &[&target.besides[..], &layers.concat()].concat(),
+            self.is_known(index).then_some(room),
+        )
     }
 
-    /// Whether the target can hold its other buffers and `layers`.
-    fn outlook(&self, index: usize, layers: &[&[u64]]) -> Outlook {
-        let target = &self.targets[index];
-        let room = self.room_bytes(index, |target| target.headroom_bytes);
-        let room = room.map(|room| room.min(target.at_most_bytes.unwrap_or(u64::MAX)));
-        outlook(target.allocator, &self.sizes(index, layers), room)
+    /// Whether they fit, within what the user allows too.
+    fn verdict(&self, index: usize, layers: &[&[u64]]) -> Verdict {
+        let loaded = self.load(index, layers);
+        let (needed, cause) = match loaded.fit {
+            Fit::Yes if loaded.taken_bytes > 0 => (loaded.taken_bytes.into(), Cause::OwnUse),
+            Fit::No {
+                shortfall_bytes,
+                cause: cause @ (Cause::OwnUse | Cause::OtherUsers | Cause::Fragmentation),
+                ..
+            } if self.available[index].is_some() => {
+                (self.room_bytes(index, |_| 0).max(0) + i128::from(shortfall_bytes), cause)
+            }
+            fit => return Verdict { index, fit, is_past_at_most: false },
+        };
+        let past_room = needed - self.room_bytes(index, |target| target.headroom_bytes);
+        let past_at_most = needed - i128::from(self.targets[index].at_most_bytes.unwrap_or(u64::MAX));
+        let is_past_at_most = past_at_most > past_room;
+        let fit = match saturated(past_room.max(past_at_most)) {
+            0 => Fit::Yes,
+            missing => Outlook::lacking(missing, if is_past_at_most { Cause::Limit } else { cause }).fit,
+        };
+        Verdict { index, fit, is_past_at_most }
     }
 
-    /// A pool that is loaded knows of no headroom, and may take a roomier block than it would have had to.
     fn give(&mut self, index: usize, layers: &[&[u64]]) {
-        let room = self.room_bytes(index, |_| 0);
-        self.taken[index] = outlook(self.targets[index].allocator, &self.sizes(index, layers), room).taken_bytes;
+        self.taken[index] = self.load(index, layers).taken_bytes;
     }
+}
+
+/// Whether one target can hold some layers.
+struct Verdict {
+    index: usize,
+    fit: Fit,
+    is_past_at_most: bool,
+}
+
+fn saturated(bytes: i128) -> u64 {
+    bytes.clamp(0, u64::MAX.into()) as u64
 }
 
 /// `layer 3`, `layers 3 to 7` or `no layer`.
@@ -290,6 +324,9 @@ impl fmt::Display for Placement {
         };
         let missing = ByteSize(shortfall_bytes);
         match cause {
+            _ if self.is_past_at_most => {
+                write!(f, "It does not fit: {device} needs {missing} more than `at_most` allows.")
+            }
             Cause::Limit => write!(f, "It does not fit: the pool on {device} needs a limit that is {missing} higher."),
             Cause::TooLarge => {
                 write!(f, "It does not fit: buffers pass the size cap of {device} by {missing}, so split them.")

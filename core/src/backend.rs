@@ -78,6 +78,11 @@ pub fn outlook(allocator: &dyn Allocator, sizes: &[u64], room_bytes: Option<u64>
     allocator.outlook(sizes, room_bytes)
 }
 
+/// What this process holds of `device` and means to write: all but what its pools that may overcommit hold.
+pub fn promised_bytes(device: &Device) -> u64 {
+    if device.is_ours() { device.promised_bytes() } else { 0 }
+}
+
 /// Names `device` in a backend's error.
 pub fn driver_error(device: &Device, error: DriverError) -> Error {
     device.error(error)

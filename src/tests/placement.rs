@@ -151,3 +151,15 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn headroom_and_at_most_hold_and_count_in_what_is_missing() {
+    let card = Sim::new(GIB);
+    let placed = |layer: u64, target: Target<'_>| place(&[layer], &[target]).unwrap().to_string();
+    let text = placed(GIB, Target::new(card.device()).headroom(4 * GIB));
+    assert!(text.contains("4.0 GiB is missing"), "{text}");
+    // It would share a block of 16 MiB.
+    let pool = Pool::builder(card.device()).backing(Backing::Blocks).build().unwrap();
+    let text = placed(3 * MIB, Target::new(&pool).at_most(10 * MIB));
+    assert!(text.contains("needs 6.0 MiB more than `at_most` allows"), "{text}");
+}

@@ -6,6 +6,7 @@ use crate::{Case, MIB};
 
 pub const CASES: &[Case] = &[
     ("what_will_not_fit_is_refused_though_nothing_was_written", &["cpu"], what_will_not_fit_is_refused),
+    ("a_pool_that_may_overcommit_starves_no_other", &["cpu"], overcommitting_starves_no_other),
     ("a_software_driver_that_we_fill_blames_nobody_else", &["vulkan"], own_buffers_are_blamed),
 ];
 
@@ -17,6 +18,12 @@ fn what_will_not_fit_is_refused(devices: &[Device]) {
     assert!(matches!(cpu.alloc(part), Err(Error::OutOfMemory(_))));
     assert!(matches!(pool.alloc(part), Err(Error::OutOfMemory(_))));
     assert!(matches!(pool.growable(part).unwrap().resize(part), Err(Error::OutOfMemory(_))));
+}
+
+fn overcommitting_starves_no_other(devices: &[Device]) {
+    let (cpu, total) = (&devices[0], devices[0].memory().unwrap().total_bytes);
+    let _sparse = Pool::builder(cpu).overcommit(true).build().unwrap().alloc(total - 8 * MIB).unwrap();
+    assert!(cpu.alloc(64 * MIB).is_ok());
 }
 
 fn own_buffers_are_blamed(devices: &[Device]) {

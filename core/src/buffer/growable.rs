@@ -107,9 +107,9 @@ impl Buffer {
     /// # Errors
     ///
     /// [`Error::InvalidArgument`] if the buffer is not growable, [`Error::OutOfRange`] past its maximum,
-    /// [`Error::Paused`], or those of [`Device::alloc`](crate::Device::alloc). The buffer is then as it was,
-    /// unless others took its room while its bytes were on the host. They stay there, and copies give
-    /// [`Error::NotCommitted`], until a later call of this succeeds.
+    /// [`Error::Paused`], or those of [`Device::alloc`](crate::Device::alloc). The buffer then has its length and
+    /// bytes, though without pages it may have moved. If others took its room while its bytes were on the host, they stay
+    /// there, without those that a shrink cut off. Copies then give [`Error::NotCommitted`] until a call of this succeeds.
     #[track_caller]
     pub fn resize(&mut self, len: u64) -> Result<()> {
         if len >= self.len() {

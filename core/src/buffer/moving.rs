@@ -74,7 +74,8 @@ impl Buffer {
             // With a block to itself it needs no room for both copies.
             let kept_bytes = self.own_block_bytes().min(old_bytes);
             let asked = Holder { requested_bytes: len - kept_bytes, ..holder };
-            executor.insist(Need::Range(len), asked, || self.try_move(&executor, &sizes, len, holder))?;
+            let mut may_spill = true;
+            executor.insist(Need::Range(len), asked, || self.try_move(&executor, &sizes, holder, &mut may_spill))?;
         }
         let movable = self.movable_mut();
         movable.longest_bytes = movable.longest_bytes.max(len);
@@ -88,7 +89,7 @@ impl Buffer {
             return Ok(());
         }
         let executor = Arc::clone(&growth.executor);
-        self.try_move(&executor, &[len], len, holder).map_err(|failure| executor.explain(failure, holder))
+        self.try_move(&executor, &[len], holder, &mut true).map_err(|failure| executor.explain(failure, holder))
     }
 
     /// What the pool could give back without the present storage.
@@ -97,9 +98,18 @@ impl Buffer {
         if buffer.is_empty() { 0 } else { growth.executor.source.with(|heap, _| heap.own_block_bytes(buffer.place)) }
     }
 
-    /// Moves the committed bytes below `len` to a buffer of the first of `sizes` that can be had. The last is `len`.
-    fn try_move(&mut self, executor: &Executor, sizes: &[u64], len: u64, holder: Holder) -> Result<(), Failure> {
-        let _pass = executor.enter(Stay::Copy)?;
+    /// Moves the committed bytes below `holder`'s size to a buffer of the first of `sizes` that can be had.
+    ///
+    /// They go by way of the host only while it `may_spill`, which is once: if that fails, the figures that promised room
+    /// are not to be trusted.
+    fn try_move(
+        &mut self,
+        executor: &Executor,
+        sizes: &[u64],
+        holder: Holder,
+        may_spill: &mut bool,
+    ) -> Result<(), Failure> {
+        let (_pass, len) = (executor.enter(Stay::Copy)?, holder.requested_bytes);
         // Allocating calls gauges, which may pause the tag, and must not then wait for that pass.
         while_awaited(|| {
             let growth_bytes = match self.move_to_first(sizes, len, holder) {
@@ -108,15 +118,17 @@ impl Buffer {
                 other => return other,
             };
             let old_bytes = self.movable().1.buffer.len();
-            if old_bytes == 0 || (len > old_bytes && growth_bytes > executor.room_bytes()) {
+            if old_bytes == 0 || !*may_spill || (len > old_bytes && growth_bytes > executor.room_bytes()) {
                 return Err(Failure::Short { growth_bytes });
             }
+            *may_spill = false;
             self.move_to_host(len)?;
             let released = executor.release_idle(self.movable().1.owner.arena, true);
             self.device().keep_error(released);
-            self.move_to_first(sizes, len, holder).inspect_err(|_| {
+            self.move_to_first(sizes, len, holder).or_else(|failure| {
                 // Somebody else has taken the room. If this fails too, the bytes wait for the next commit.
-                _ = self.move_to_first(&[self.len()], len, holder);
+                let is_back = self.move_to_first(&[self.len()], len, holder).is_ok();
+                if is_back && self.len() == len { Ok(()) } else { Err(failure) }
             })
         })
     }

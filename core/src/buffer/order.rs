@@ -111,6 +111,12 @@ impl Buffer {
         self.copy_uses().into_iter().map(|used| used.stream).collect()
     }
 
+    /// The home stream has been made to wait for the buffer's last use on `stream`.
+    pub(crate) fn forget_stream(&self, stream: &Stream) {
+        self.is_unused_at_home.store(false, Ordering::Relaxed);
+        lock(&self.extras().uses).others.retain(|used| used.stream != *stream);
+    }
+
     /// Every stream that may use the buffer.
     pub(crate) fn streams(&self) -> Vec<Stream> {
         self.other_streams().into_iter().chain([self.stream().clone()]).collect()

@@ -146,7 +146,7 @@ impl Executor {
             self.budget.is_shared.store(true, Ordering::Relaxed);
             Ok(())
         };
-        self.persist(Need::Room(0), TagId::NONE, attempt).map_err(|failure| match failure {
+        self.persist(Need::Room(0), Some(TagId::NONE), attempt).map_err(|failure| match failure {
             Failure::Failed(error) => error,
             Failure::AboveLimit { excess_bytes } | Failure::Short { growth_bytes: excess_bytes } => Error::AboveLimit {
                 device: self.device().id().to_owned(),

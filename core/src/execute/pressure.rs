@@ -78,14 +78,16 @@ enum Stage {
 impl Executor {
     /// Like [`Self::persist`], and reports a failure as `holder`'s.
     pub fn insist<T>(&self, need: Need, holder: Holder, attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
-        self.persist(need, holder.tag, attempt).map_err(|failure| self.explain(failure, holder))
+        self.persist(need, Some(holder.tag), attempt).map_err(|failure| self.explain(failure, holder))
     }
 
     /// Runs `attempt`, which leaves no lock held, until it succeeds or no more room can be made.
-    pub(super) fn persist<T>(
+    ///
+    /// The pressure callback is told `asker`, and is not called if there is none.
+    pub fn persist<T>(
         &self,
         need: Need,
-        tag: TagId,
+        asker: Option<TagId>,
         mut attempt: impl FnMut() -> Result<T, Failure>,
     ) -> Result<T, Failure> {
         let (mut stage, mut fruitless_calls) = (Stage::Finished, 0);
@@ -115,15 +117,15 @@ impl Executor {
                         is_device_full && self.device().release_spare(self.other_pools(), least)
                     }
                     Stage::Callback => {
-                        let (on_pressure, before) = (self.budget.on_pressure.upgrade(), self.device().stats());
+                        let in_use =
+                            || self.source.with(|_, ledger| ledger.stats().allocated_bytes + ledger.cached_bytes);
+                        let (on_pressure, before) = (self.budget.on_pressure.upgrade().zip(asker), in_use());
                         if fruitless_calls == MAX_FRUITLESS_CALLS
-                            || !on_pressure.is_some_and(|on| on.call(shortfall_bytes, tag))
+                            || !on_pressure.is_some_and(|(on, asker)| on.call(shortfall_bytes, asker))
                         {
                             return result;
                         }
-                        let after = self.device().stats();
-                        let shows = after.allocated_bytes < before.allocated_bytes;
-                        fruitless_calls = if shows { 0 } else { fruitless_calls + 1 };
+                        fruitless_calls = if in_use() < before { 0 } else { fruitless_calls + 1 };
                         true
                     }
                 };

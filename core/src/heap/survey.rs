@@ -166,4 +166,9 @@ impl Inventory for LockedBy<Heap, Ledger> {
     fn holdings(&self, ledger: &mut Guard<'_, Ledger>) -> Vec<Holding> {
         self.open(ledger).0.holdings()
     }
+
+    fn overcommitted_bytes(&self, ledger: &mut Guard<'_, Ledger>) -> u64 {
+        let heap = self.open(ledger).0;
+        if heap.config.may_overcommit { heap.held_bytes() } else { 0 }
+    }
 }

@@ -23,6 +23,14 @@ impl Device {
         self.ledger().caches.iter().filter_map(|(_, cache)| cache.upgrade()).collect()
     }
 
+    /// What is held from the driver, but for the pools that may overcommit.
+    pub(crate) fn promised_bytes(&self) -> u64 {
+        let ledger = &mut self.ledger();
+        let pools = Vec::from_iter(ledger.pools.iter().map(|(_, pool)| Arc::clone(pool)));
+        let overcommitted: u64 = pools.into_iter().map(|pool| pool.overcommitted_bytes(ledger)).sum();
+        ledger.reserved_bytes.saturating_sub(overcommitted)
+    }
+
     /// What a card says that it has left, if that is exact.
     pub(crate) fn exactly_available_bytes(&self) -> Option<u64> {
         let api = self.api().ok().filter(|_| self.properties().kind == MemoryKind::Device)?;

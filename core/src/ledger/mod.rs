@@ -36,9 +36,12 @@ impl Device {
     }
 }
 
-/// A pool, as a history that starts late sees it.
+/// A pool, as it is seen under the lock: by a history that starts late, and by a reading.
 pub(crate) trait Inventory: Send + Sync {
     fn holdings(&self, ledger: &mut Guard<'_, Ledger>) -> Vec<Holding>;
+
+    /// What it holds, if it may overcommit.
+    fn overcommitted_bytes(&self, ledger: &mut Guard<'_, Ledger>) -> u64;
 }
 
 pub(crate) enum Holding {
@@ -94,6 +97,8 @@ pub(crate) struct Ledger {
     peak_reserved_bytes: u64,
     /// Wide, since users may register any figure.
     external_bytes: [u128; MemoryKind::ALL.len()],
+    /// What the blocks of paged caches take while they are in use. Their pages and slabs count as allocated.
+    pub cached_bytes: u64,
     pub counts: Counts,
     pub pinned: Pinned,
     pub tags: tags::Tags,
@@ -121,6 +126,7 @@ impl Ledger {
             peak_allocated_bytes: 0,
             peak_reserved_bytes: 0,
             external_bytes: Default::default(),
+            cached_bytes: 0,
             counts: Counts::default(),
             pinned: Pinned::default(),
             tags: tags::Tags::new(),

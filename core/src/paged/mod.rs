@@ -12,6 +12,7 @@ pub use block::CacheBlock;
 use store::Store;
 pub use table::BlockTable;
 
+use crate::device::Stream;
 use crate::execute::Stay;
 use crate::pool::Pool;
 use crate::types::Result;
@@ -114,7 +115,7 @@ impl PagedCache {
     }
 
     /// How many more blocks can be taken with `headroom_bytes` still to be had, and without the pressure callback. The
-    /// count is sure to fit, and may be a page's worth too low. `None` if the device has no reading to tell by.
+    /// count is sure to fit, and may be too low by a page's worth, or with headroom by a slab's. `None` if the device has no reading to tell by.
     ///
     /// It takes far longer than [`alloc`](Self::alloc), so ask once for a batch.
     ///
@@ -156,6 +157,32 @@ impl PagedCache {
         sequences: impl IntoIterator<Item = &'a S>,
     ) -> Result<BlockTable<'a>> {
         BlockTable::new(&self.store, sequences.into_iter().map(AsRef::as_ref).collect())
+    }
+
+    /// Says that what is queued on `stream` so far is the last to use the cache there, so that the slabs let go of it.
+    ///
+    /// A slab otherwise keeps each stream that was [declared](crate::Buffer::use_on) for it, and every copy waits for them
+    /// all. So call this before you drop a stream that served one request. The cache's own stream waits for that work.
+    ///
+    /// ```
+    /// # let dev = highwater::device("cpu")?;
+    /// # let cache = highwater::PagedCache::new(&highwater::Pool::builder(&dev).build()?, 4096)?;
+    /// let (block, stream) = (cache.alloc()?, dev.create_stream()?);
+    /// block.slab().use_on(&stream)?;
+    /// // The request's kernels are launched here.
+    /// assert!(cache.done_on(&stream).is_ok());
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::WrongDevice`](crate::Error::WrongDevice) or [`Error::Driver`](crate::Error::Driver).
+    pub fn done_on(&self, stream: &Stream) -> Result<()> {
+        self.pool.device().check_owns("stream", stream.device())?;
+        self.pool.device().api()?;
+        self.pool.stream().follow(stream)?;
+        self.store.slabs().iter().for_each(|slab| slab.forget_stream(stream));
+        Ok(())
     }
 
     /// The size of each block.

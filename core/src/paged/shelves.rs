@@ -47,6 +47,11 @@ impl<T: Clone> Shelves<T> {
         self.closed.peek().map_or(self.all.len() as u32, |lowest| lowest.0)
     }
 
+    /// Those of the open shelves.
+    pub fn memories(&self) -> impl Iterator<Item = &T> {
+        self.all.iter().flatten().map(|shelf| &shelf.memory)
+    }
+
     pub fn is_open(&self, shelf: u64) -> bool {
         self.all.get(shelf as usize).is_some_and(Option::is_some)
     }

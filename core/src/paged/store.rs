@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::panic::Location;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use super::shelves::{Shelves, Slot};
 use crate::buffer::{Buffer, Home};
@@ -10,7 +11,7 @@ use crate::execute::{Executor, Failure, Need, Reservation, Stay};
 use crate::heap::Owner;
 use crate::ledger::{Holder, TagId};
 use crate::pool::Pool;
-use crate::sync::lock;
+use crate::sync::{is_awaited, lock, while_awaited};
 use crate::types::{Error, Result};
 
 /// Kernels take a block's index as a 32-bit signed number.
@@ -29,6 +30,8 @@ pub(super) struct Store {
     /// Taken before the pool's locks. It is held while pages are mapped, since neighbouring shelves share some, but
     /// never across a wait, a copy or users' code.
     shelves: Mutex<Shelves<Arc<Buffer>>>,
+    /// Each thread that is adding a slab has a clone.
+    opening: Arc<()>,
 }
 
 enum Backing {
@@ -57,7 +60,17 @@ impl Store {
                 (whole, Backing::Slabs(std::iter::successors(Some(whole), half).collect()))
             }
         };
-        Ok(Self { executor, home, owner, tag, block_bytes, shelf_blocks, backing, shelves: Mutex::new(Shelves::new()) })
+        Ok(Self {
+            executor,
+            home,
+            owner,
+            tag,
+            block_bytes,
+            shelf_blocks,
+            backing,
+            shelves: Mutex::new(Shelves::new()),
+            opening: Arc::default(),
+        })
     }
 
     /// Addresses for as many blocks as the device holds, since the limit may be raised. `None` without pages.
@@ -87,30 +100,40 @@ impl Store {
         u64::from(slot.shelf) * self.shelf_blocks + u64::from(slot.within)
     }
 
-    /// The blocks in use, and the free ones that have memory.
+    /// The blocks in use, and the free ones that have memory. A forked child can use none of either.
     pub fn counts(&self) -> (u64, u64) {
+        if !self.executor.device().is_ours() {
+            return (0, 0);
+        }
         let shelves = lock(&self.shelves);
         (shelves.used_blocks, shelves.free_blocks)
     }
 
     #[track_caller]
     pub fn take(&self) -> Result<(Slot, Arc<Buffer>)> {
+        self.find().inspect(|_| self.executor.device().ledger().cached_bytes += self.block_bytes)
+    }
+
+    #[track_caller]
+    fn find(&self) -> Result<(Slot, Arc<Buffer>)> {
         self.executor.device().api()?;
         if let Some(free) = self.take_free()? {
             return Ok(free);
         }
         let holder = self.home.holder(self.shelf_bytes(), self.tag, Some(Location::caller()));
-        let need = if matches!(self.backing, Backing::Pages(..)) { Need::Room } else { Need::Range };
-        // The pressure callback may give back blocks, and no memory.
-        let attempt = || self.take_free()?.map_or_else(|| self.open_shelf(holder), Ok);
-        self.executor.insist(need(self.least_bytes()), holder, attempt)
-    }
-
-    /// The least that one more block can take.
-    fn least_bytes(&self) -> u64 {
-        match &self.backing {
-            Backing::Pages(..) => self.block_bytes,
-            Backing::Slabs(counts) => counts[counts.len() - 1] * self.block_bytes,
+        let counts = match &self.backing {
+            Backing::Pages(slab, reservation) => {
+                let attempt = || self.take_from_pages(slab, *reservation);
+                return self.executor.insist(Need::Room(self.block_bytes), holder, attempt);
+            }
+            Backing::Slabs(counts) => counts,
+        };
+        // Idle memory anywhere goes before a slab is cut short, and that before anything is evicted.
+        let (whole, least) =
+            (Need::Range(self.shelf_bytes()), Need::Range(counts[counts.len() - 1] * self.block_bytes));
+        match self.executor.persist(whole, None, || self.take_from_slabs(&counts[..1], holder)) {
+            Err(Failure::Short { .. }) => self.executor.insist(least, holder, || self.take_from_slabs(counts, holder)),
+            taken => taken.map_err(|failure| self.executor.explain(failure, holder)),
         }
     }
 
@@ -119,34 +142,52 @@ impl Store {
         Ok(lock(&self.shelves).take())
     }
 
-    fn open_shelf(&self, holder: Holder) -> Result<(Slot, Arc<Buffer>), Failure> {
-        let check_index = |shelves: &Shelves<_>| match (u64::from(shelves.next()) + 1) * self.shelf_blocks {
-            ..=MAX_BLOCKS => Ok(()),
-            _ => Err(self
-                .executor
-                .device()
-                .unsupported(&format!("over {MAX_BLOCKS} blocks in a cache: use larger ones"))),
-        };
-        match &self.backing {
-            Backing::Pages(slab, reservation) => {
-                let mut shelves = lock(&self.shelves);
-                check_index(&shelves)?;
-                let (bytes, page_bytes) = (self.bytes_of(shelves.next()), reservation.page_bytes);
-                if bytes.end > slab.len() {
-                    return Err(Failure::Short { growth_bytes: bytes.end - bytes.start });
-                }
-                let pages = bytes.start / page_bytes * page_bytes..bytes.end.next_multiple_of(page_bytes);
-                self.executor.try_commit(*reservation, pages)?;
-                Ok(shelves.open(Arc::clone(slab), self.shelf_blocks as u32))
-            }
-            Backing::Slabs(counts) => {
-                let sizes = counts.iter().map(|count| count * self.block_bytes);
-                let slab = Buffer::pooled_first_of(&self.home, self.owner, sizes, holder)?;
-                let (blocks, mut shelves) = (slab.len() / self.block_bytes, lock(&self.shelves));
-                check_index(&shelves)?;
-                Ok(shelves.open(Arc::new(slab.into_slab()), blocks as u32))
-            }
+    /// Like the next, it looks for a free block first: the pressure callback or another thread may have made one.
+    fn take_from_pages(&self, slab: &Arc<Buffer>, reservation: Reservation) -> Result<(Slot, Arc<Buffer>), Failure> {
+        self.executor.enter(Stay::Copy)?;
+        let mut shelves = lock(&self.shelves);
+        if let Some(free) = shelves.take() {
+            return Ok(free);
         }
+        self.check_index(shelves.next())?;
+        let (bytes, page_bytes) = (self.bytes_of(shelves.next()), reservation.page_bytes);
+        if bytes.end > slab.len() {
+            return Err(Failure::Short { growth_bytes: self.shelf_bytes() });
+        }
+        let pages = bytes.start / page_bytes * page_bytes..bytes.end.next_multiple_of(page_bytes);
+        self.executor.try_commit(reservation, pages)?;
+        Ok(shelves.open(Arc::clone(slab), self.shelf_blocks as u32))
+    }
+
+    fn take_from_slabs(&self, counts: &[u64], holder: Holder) -> Result<(Slot, Arc<Buffer>), Failure> {
+        if let Some(free) = self.take_free()? {
+            return Ok(free);
+        }
+        let open = || {
+            let sizes = counts.iter().map(|count| count * self.block_bytes);
+            let slab = Buffer::pooled_first_of(&self.home, self.owner, sizes, holder)?;
+            let (blocks, mut shelves) = (slab.len() / self.block_bytes, lock(&self.shelves));
+            self.check_index(shelves.next())?;
+            Ok(shelves.open(Arc::new(slab.into_slab()), blocks as u32))
+        };
+        let opened = {
+            let _opening = Arc::clone(&self.opening);
+            while_awaited(open)
+        };
+        opened.or_else(|failure| {
+            // Another thread may have the last memory, and be about to share its blocks.
+            while !is_awaited() && Arc::strong_count(&self.opening) > 1 && self.counts().1 == 0 {
+                std::thread::sleep(Duration::from_micros(50));
+            }
+            self.take_free()?.ok_or(failure)
+        })
+    }
+
+    fn check_index(&self, shelf: u32) -> Result<()> {
+        if (u64::from(shelf) + 1) * self.shelf_blocks <= MAX_BLOCKS {
+            return Ok(());
+        }
+        Err(self.executor.device().unsupported(&format!("over {MAX_BLOCKS} blocks in a cache: use larger ones")))
     }
 
     fn shelf_bytes(&self) -> u64 {
@@ -162,6 +203,7 @@ impl Store {
         if !self.executor.device().is_ours() {
             return;
         }
+        self.executor.device().ledger().cached_bytes -= self.block_bytes;
         let mut shelves = lock(&self.shelves);
         // The block still has the slab, so this is not the drop that frees it.
         let (Some(_), Backing::Pages(slab, reservation)) = (shelves.give_back(slot), &self.backing) else { return };
@@ -180,23 +222,33 @@ impl Store {
         }
     }
 
+    pub fn slabs(&self) -> Vec<Arc<Buffer>> {
+        match &self.backing {
+            Backing::Pages(slab, _) => vec![Arc::clone(slab)],
+            Backing::Slabs(_) => lock(&self.shelves).memories().cloned().collect(),
+        }
+    }
+
     /// How many blocks the pool has memory for, besides those that have it already.
     pub fn growth_blocks(&self, pool: &Pool, headroom_bytes: u64) -> Result<Option<u64>> {
         match &self.backing {
             Backing::Pages(slab, Reservation { page_bytes, .. }) => {
                 let Some(room) = self.executor.committable_bytes() else { return Ok(None) };
                 // A closed shelf between two open ones takes no more than its size, and the last ends within a page.
-                let bytes = room.saturating_sub(headroom_bytes) / page_bytes * page_bytes;
+                let bytes = (room / page_bytes).saturating_sub(headroom_bytes.div_ceil(*page_bytes)) * page_bytes;
                 let (used, free) = self.counts();
                 let unopened = (slab.len() / self.block_bytes).saturating_sub(used + free);
                 Ok(Some((bytes / self.shelf_bytes() * self.shelf_blocks).min(unopened)))
             }
             Backing::Slabs(counts) => {
                 let mut slabs = Vec::new();
+                // A slab is cut short only when no whole one fits, so one of those would take the headroom first.
+                let counts = if headroom_bytes > 0 { &counts[..1] } else { counts };
                 for bytes in counts.iter().map(|count| count * self.block_bytes) {
                     let Some(more) = pool.how_many_fit(&slabs, &[bytes], headroom_bytes)? else { return Ok(None) };
                     slabs.extend(std::iter::repeat_n(bytes, more as usize));
                 }
+                slabs.truncate((MAX_BLOCKS / self.shelf_blocks).saturating_sub(self.slabs().len() as u64) as usize);
                 Ok(Some(slabs.iter().sum::<u64>() / self.block_bytes))
             }
         }

@@ -23,6 +23,11 @@ impl Outlook {
         Self { fit, taken_bytes: 0, is_close: false }
     }
 
+    /// A no.
+    pub fn lacking(shortfall_bytes: u64, cause: Cause) -> Self {
+        Self::new(Fit::No { shortfall_bytes, cause })
+    }
+
     /// The answer that is right whatever the context turns out to take.
     pub(crate) fn certain(self) -> Fit {
         if self.is_close { Fit::Unknown } else { self.fit }

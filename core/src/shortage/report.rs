@@ -57,6 +57,8 @@ impl Device {
 
     #[cold]
     pub(crate) fn out_of_pinned_memory(&self, requested_bytes: u64) -> Error {
+        // There it is ordinary memory, and no limit on locking is in the way.
+        let reading = self.properties().overcommits.then(|| self.memory().ok()).flatten();
         let ledger = &mut *self.ledger();
         ledger.counts.failures += 1;
         Error::OutOfMemory(Box::new(OutOfMemory {
@@ -68,7 +70,7 @@ impl Device {
             stats: ledger.stats(),
             largest_tags: Vec::new(),
             largest_sites: Vec::new(),
-            reading: None,
+            reading,
             context_bytes: None,
             pool: None,
             other_processes: None,

@@ -272,13 +272,14 @@ impl fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.kind == MemoryKind::PinnedHost {
             let (asked, held) = (Bytes(self.requested_bytes), Bytes(self.stats.reserved_by_kind[self.kind]));
-            let limit = match self.pool.and_then(|pool| pool.limit_bytes) {
-                Some(limit) => format!("the pool's pinned limit of {}", Bytes(limit)),
-                None => "the limit on locked memory".to_owned(),
+            let cure = match (self.pool.and_then(|pool| pool.limit_bytes), self.available_bytes()) {
+                (Some(limit), _) => format!("raise the pool's pinned limit of {}", Bytes(limit)),
+                (None, Some(available)) => format!("free memory, since only {} is available", Bytes(available)),
+                (None, None) => "raise the limit on locked memory".to_owned(),
             };
             return write!(
                 f,
-                "{} is out of pinned host memory: asked for {asked} with {held} pinned: pin less at once, or raise {limit}",
+                "{} is out of pinned host memory: asked for {asked} with {held} pinned: pin less at once, or {cure}",
                 self.device
             );
         }

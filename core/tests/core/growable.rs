@@ -1,6 +1,6 @@
 use std::sync::{Arc, Mutex};
 
-use highwater_core::Cause;
+use highwater_core::{Cause, DriverErrorKind, backend};
 
 use crate::*;
 
@@ -192,4 +192,29 @@ fn as_many_pages_can_be_committed_as_were_said() {
         assert_eq!((pages * buffers as u64, report.shortfall_bytes), (48, Some(PAGE)), "{backing}");
         all.iter().for_each(assert_marked);
     }
+}
+
+#[test]
+#[cfg_attr(miri, ignore = "too slow")]
+fn a_move_by_way_of_the_host_loses_no_byte_whichever_calls_fail() {
+    let mut waits_on_host = 0;
+    for (pages, skip, count) in
+        [6, 8].into_iter().flat_map(|to| (0..20).flat_map(move |skip| [(to, skip, 1), (to, skip, 99)]))
+    {
+        let sim = Sim::new(GIB);
+        let mut buffer = limited(&sim, Backing::Blocks, 16 * MIB).growable(GIB).unwrap();
+        grow_marked(&mut buffer, 7);
+        sim.fail_calls(skip, count, DriverErrorKind::OutOfMemory);
+        let result = buffer.resize(pages * PAGE);
+        sim.fail_calls(0, 0, DriverErrorKind::Other);
+        if matches!(buffer.read(0, &mut [0]), Err(Error::NotCommitted { .. })) {
+            assert!(result.is_err() && backend::lease(&buffer, 0..0).is_err());
+            waits_on_host += 1;
+        } else {
+            assert_eq!(buffer.len(), if result.is_ok() { pages } else { 7 } * PAGE);
+        }
+        buffer.resize(6 * PAGE).unwrap();
+        assert_marked(&buffer);
+    }
+    assert!(waits_on_host > 0);
 }

@@ -1,5 +1,5 @@
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Barrier, Mutex};
 use std::thread;
 
 use highwater_core::{CacheBlock, Cause, Contents, PagedCache};
@@ -142,6 +142,70 @@ fn threads_that_share_pages_never_lose_a_neighbours_bytes() {
         };
         thread::scope(|scope| (1..4).for_each(|byte| _ = scope.spawn(move || work(byte))));
         assert_eq!((sim.device().stats().allocated_bytes, sim.violations()), (0, vec![]));
+    }
+}
+
+#[test]
+#[cfg_attr(miri, ignore = "too slow")]
+fn threads_that_race_for_the_last_memory_share_its_blocks() {
+    for backing in BACKINGS {
+        let cache = PagedCache::with_slab_blocks(&limited(&Sim::new(GIB), backing, 2 * MIB), 4 * KIB, 512).unwrap();
+        let start = Barrier::new(2);
+        let work = || {
+            let round = |_: &u32| {
+                start.wait();
+                let block = cache.alloc();
+                start.wait();
+                let has_failed = block.is_err();
+                drop(block);
+                has_failed
+            };
+            (0..3000).filter(round).count()
+        };
+        let failures = thread::scope(|scope| [(); 2].map(|()| scope.spawn(work)).map(|thread| thread.join().unwrap()));
+        assert_eq!(failures, [0, 0], "{backing}");
+    }
+}
+
+#[test]
+#[cfg_attr(miri, ignore = "too slow")]
+fn the_count_holds_with_headroom_and_beside_other_idle_memory() {
+    for (sim, backing) in every_backing(Sim::builder(101 * MIB + 600 * KIB).max_allocations(8)) {
+        for headroom in [0, 500 * KIB, 7 * MIB] {
+            let (pool, other) = (pool_on(&sim, backing), pool_on(&sim, backing));
+            drop(other.alloc(90 * MIB).unwrap());
+            let cache = PagedCache::new(&pool, 100 * KIB).unwrap();
+            let said = cache.how_many_fit(headroom).unwrap().unwrap();
+            let _held = (Vec::from_iter((0..said).map(|_| cache.alloc().unwrap())), pool.alloc(headroom).unwrap());
+            assert!(said > 700, "{said} on {backing}");
+        }
+    }
+}
+
+#[test]
+#[cfg_attr(miri, ignore = "too slow")]
+fn evicting_scattered_blocks_one_at_a_time_goes_on_until_memory_is_free() {
+    let pool = limited(&Sim::new(GIB), Backing::Pages, 8 * MIB);
+    let mut scattered = all_that_fit(&PagedCache::new(&pool, 4 * KIB).unwrap());
+    scattered.sort_by_key(|block| block.index() % 512);
+    let scattered = Mutex::new(scattered);
+    pool.on_pressure(move |_| scattered.lock().unwrap().pop().is_some());
+    pool.alloc(MIB).unwrap();
+}
+
+#[test]
+fn a_stream_that_is_done_costs_later_copies_nothing() {
+    for (sim, backing) in every_backing(Sim::builder(GIB)) {
+        let cache = PagedCache::new(&pool_on(&sim, backing), KIB).unwrap();
+        let (mut block, stream) = (cache.alloc().unwrap(), sim.device().create_stream().unwrap());
+        block.slab().use_on(&stream).unwrap();
+        let gate = sim.gate(&stream).unwrap();
+        cache.done_on(&stream).unwrap();
+        let calls = sim.driver_calls();
+        block.fill(1).unwrap();
+        assert_eq!(sim.driver_calls(), calls + 1);
+        assert!(!block.slab().stream().record_event().unwrap().is_done().unwrap());
+        drop(gate);
     }
 }
 
