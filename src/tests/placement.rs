@@ -35,7 +35,7 @@ fn one_card_under_two_apis_counts_once() {
         "cuda:0 gets layers 0 to 11, and takes 12.0 GiB in all.\n\
          opencl:0 gets layers 12 to 19, and takes 8.0 GiB in all.\n\
          cuda:1 gets layers 20 to 27, and takes 8.0 GiB in all.\n\
-         There is no place for layers 28 to 29. It does not fit: 2.0 GiB is missing on cuda:1."
+         There is no place for layers 28 to 29. It does not fit: at least 2.0 GiB is missing on cuda:1."
     );
 }
 
@@ -157,7 +157,10 @@ fn headroom_and_at_most_hold_and_count_in_what_is_missing() {
     let card = Sim::new(GIB);
     let placed = |layer: u64, target: Target<'_>| place(&[layer], &[target]).unwrap().to_string();
     let text = placed(GIB, Target::new(card.device()).headroom(4 * GIB));
-    assert!(text.contains("4.0 GiB is missing"), "{text}");
+    assert!(text.contains("4.0 GiB is missing") && text.ends_with("after 4.0 GiB of headroom."), "{text}");
+    let limited = Pool::builder(card.device()).limit(512 * MIB).build().unwrap();
+    let text = placed(1536 * MIB, Target::new(&limited));
+    assert!(text.ends_with("at least 1.0 GiB higher, and the device itself lacks 512.0 MiB."), "{text}");
     // It would share a block of 16 MiB.
     let pool = Pool::builder(card.device()).backing(Backing::Blocks).build().unwrap();
     let text = placed(3 * MIB, Target::new(&pool).at_most(10 * MIB));

@@ -22,7 +22,9 @@ fn what_will_not_fit_is_refused(devices: &[Device]) {
 
 fn overcommitting_starves_no_other(devices: &[Device]) {
     let (cpu, total) = (&devices[0], devices[0].memory().unwrap().total_bytes);
-    let _sparse = Pool::builder(cpu).overcommit(true).build().unwrap().alloc(total - 8 * MIB).unwrap();
+    let pool = Pool::builder(cpu).overcommit(true).build().unwrap();
+    assert_eq!(pool.will_fit(&[total - 8 * MIB]), Fit::Yes);
+    let _sparse = pool.alloc(total - 8 * MIB).unwrap();
     assert!(cpu.alloc(64 * MIB).is_ok());
 }
 

@@ -50,6 +50,8 @@ impl Buffer {
 
     /// Reads the whole buffer, whose length is a multiple of `T`'s size.
     pub(crate) fn to_vec_of<T: bytemuck::Pod>(&self) -> Result<Vec<T>> {
+        // First, since a buffer that cannot be read may be far larger than the host.
+        self.lease(0, self.len(), Stay::Copy)?;
         let mut items = host_vec(self.len())?;
         self.read(0, bytemuck::cast_slice_mut(&mut items))?;
         Ok(items)

@@ -125,6 +125,7 @@ impl Executor {
             let figures = heap.figures(0);
             sum.allocated_bytes += figures.allocated_bytes;
             sum.reserved_bytes += figures.reserved_bytes;
+            sum.free_block_bytes += figures.free_block_bytes;
             sum.stranded_bytes += figures.stranded_bytes;
             if slot == self.share {
                 (config, sum.largest_free_bytes) = (*heap.config(), figures.largest_free_bytes);

@@ -33,7 +33,21 @@ impl Heap {
         let blocks = self.blocks.for_segments(&segments);
         let (config, policy, arenas) = (self.config, self.policy.clone(), self.arenas.clone());
         let (usage, (views, growables, is_frozen, resident)) = (self.usage, Default::default());
-        Self { config, policy, usage, tlsf, segments, arenas, awaiting, blocks, views, growables, is_frozen, resident }
+        Self {
+            config,
+            policy,
+            free_block_bytes: 0,
+            usage,
+            tlsf,
+            segments,
+            arenas,
+            awaiting,
+            blocks,
+            views,
+            growables,
+            is_frozen,
+            resident,
+        }
     }
 
     /// What a trim would give back.

@@ -68,6 +68,8 @@ pub struct Usage {
 pub struct Heap {
     config: Config,
     pub policy: GrowthPolicy,
+    /// The blocks of paged caches that count as allocated, and are not in use.
+    pub free_block_bytes: u64,
     usage: Usage,
     tlsf: Tlsf,
     segments: Slots<Segment>,
@@ -88,6 +90,7 @@ impl Heap {
         Self {
             config,
             policy: GrowthPolicy::new(0),
+            free_block_bytes: 0,
             usage: Usage::default(),
             tlsf,
             segments: Slots::default(),

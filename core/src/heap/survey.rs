@@ -76,6 +76,7 @@ impl Heap {
             reserved_bytes: self.usage.reserved_bytes,
             largest_free_bytes: self.idle_ranges().map(|id| self.tlsf[id].bytes).max().unwrap_or(0),
             stranded_bytes: self.idle_bytes() - self.releasable_bytes() - idle_pages_bytes,
+            free_block_bytes: self.free_block_bytes,
             growth_bytes,
         }
     }

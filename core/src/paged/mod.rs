@@ -211,6 +211,7 @@ impl fmt::Debug for PagedCache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("PagedCache");
         fields.field("device", &self.pool.device().id()).field("block_bytes", &self.block_bytes());
+        fields.field("used_blocks", &self.used_blocks()).field("free_blocks", &self.free_blocks());
         fields.finish_non_exhaustive()
     }
 }

@@ -109,13 +109,21 @@ impl Store {
         (shelves.used_blocks, shelves.free_blocks)
     }
 
-    #[track_caller]
-    pub fn take(&self) -> Result<(Slot, Arc<Buffer>)> {
-        self.find().inspect(|_| self.executor.device().ledger().cached_bytes += self.block_bytes)
+    /// Runs `work` under the lock, and tells the ledger and the heap what it has changed.
+    fn with_shelves<T>(&self, work: impl FnOnce(&mut Shelves<Arc<Buffer>>) -> T) -> T {
+        let shelves = &mut *lock(&self.shelves);
+        let bytes =
+            |shelves: &Shelves<_>| [shelves.used_blocks, shelves.free_blocks].map(|count| count * self.block_bytes);
+        let ([used_before, free_before], result, [used, free]) = (bytes(shelves), work(shelves), bytes(shelves));
+        self.executor.source.with(|heap, ledger| {
+            ledger.cached_bytes = ledger.cached_bytes + used - used_before;
+            heap.free_block_bytes = heap.free_block_bytes + free - free_before;
+        });
+        result
     }
 
     #[track_caller]
-    fn find(&self) -> Result<(Slot, Arc<Buffer>)> {
+    pub fn take(&self) -> Result<(Slot, Arc<Buffer>)> {
         self.executor.device().api()?;
         if let Some(free) = self.take_free()? {
             return Ok(free);
@@ -123,7 +131,7 @@ impl Store {
         let holder = self.home.holder(self.shelf_bytes(), self.tag, Some(Location::caller()));
         let counts = match &self.backing {
             Backing::Pages(slab, reservation) => {
-                let attempt = || self.take_from_pages(slab, *reservation);
+                let attempt = || self.with_shelves(|shelves| self.take_from_pages(shelves, slab, *reservation));
                 return self.executor.insist(Need::Room(self.block_bytes), holder, attempt);
             }
             Backing::Slabs(counts) => counts,
@@ -139,13 +147,17 @@ impl Store {
 
     fn take_free(&self) -> Result<Option<(Slot, Arc<Buffer>)>> {
         self.executor.enter(Stay::Copy)?;
-        Ok(lock(&self.shelves).take())
+        Ok(self.with_shelves(Shelves::take))
     }
 
     /// Like the next, it looks for a free block first: the pressure callback or another thread may have made one.
-    fn take_from_pages(&self, slab: &Arc<Buffer>, reservation: Reservation) -> Result<(Slot, Arc<Buffer>), Failure> {
+    fn take_from_pages(
+        &self,
+        shelves: &mut Shelves<Arc<Buffer>>,
+        slab: &Arc<Buffer>,
+        reservation: Reservation,
+    ) -> Result<(Slot, Arc<Buffer>), Failure> {
         self.executor.enter(Stay::Copy)?;
-        let mut shelves = lock(&self.shelves);
         if let Some(free) = shelves.take() {
             return Ok(free);
         }
@@ -166,9 +178,11 @@ impl Store {
         let open = || {
             let sizes = counts.iter().map(|count| count * self.block_bytes);
             let slab = Buffer::pooled_first_of(&self.home, self.owner, sizes, holder)?;
-            let (blocks, mut shelves) = (slab.len() / self.block_bytes, lock(&self.shelves));
-            self.check_index(shelves.next())?;
-            Ok(shelves.open(Arc::new(slab.into_slab()), blocks as u32))
+            let (blocks, slab) = ((slab.len() / self.block_bytes) as u32, Arc::new(slab.into_slab()));
+            self.with_shelves(|shelves| {
+                self.check_index(shelves.next())?;
+                Ok(shelves.open(Arc::clone(&slab), blocks))
+            })
         };
         let opened = {
             let _opening = Arc::clone(&self.opening);
@@ -200,13 +214,17 @@ impl Store {
     }
 
     pub fn give_back(&self, slot: Slot) {
-        if !self.executor.device().is_ours() {
-            return;
+        if self.executor.device().is_ours() && self.with_shelves(|shelves| self.put_back(shelves, slot)) {
+            self.executor.publish();
         }
-        self.executor.device().ledger().cached_bytes -= self.block_bytes;
-        let mut shelves = lock(&self.shelves);
+    }
+
+    /// Returns whether pages were released.
+    fn put_back(&self, shelves: &mut Shelves<Arc<Buffer>>, slot: Slot) -> bool {
         // The block still has the slab, so this is not the drop that frees it.
-        let (Some(_), Backing::Pages(slab, reservation)) = (shelves.give_back(slot), &self.backing) else { return };
+        let (Some(_), Backing::Pages(slab, reservation)) = (shelves.give_back(slot), &self.backing) else {
+            return false;
+        };
         let (bytes, page_bytes) = (self.bytes_of(slot.shelf), reservation.page_bytes);
         let is_unused = |page: u64| {
             let mut on_it = page / self.shelf_bytes()..=(page + page_bytes - 1) / self.shelf_bytes();
@@ -217,9 +235,8 @@ impl Store {
         let end = if is_unused(last) { last + page_bytes } else { last };
         if start < end {
             self.executor.release_unpublished(*reservation, start..end, slab.streams(), false);
-            drop(shelves);
-            self.executor.publish();
         }
+        start < end
     }
 
     pub fn slabs(&self) -> Vec<Arc<Buffer>> {

@@ -14,13 +14,17 @@ pub struct Outlook {
     pub fit: Fit,
     /// How far the available figure would fall, if they fit.
     pub taken_bytes: u64,
+    /// What is counted for a context that is still to come.
+    pub context_bytes: u64,
+    /// For a no, what the device lacks, whether or not a limit is in the way too.
+    pub device_lacks_bytes: u64,
     /// Whether a no could be a yes with a smaller context.
     is_close: bool,
 }
 
 impl Outlook {
     pub(crate) fn new(fit: Fit) -> Self {
-        Self { fit, taken_bytes: 0, is_close: false }
+        Self { fit, taken_bytes: 0, context_bytes: 0, device_lacks_bytes: 0, is_close: false }
     }
 
     /// A no.
@@ -67,7 +71,7 @@ impl Device {
             supply.add_freed(self.caches().iter().map(|cache| cache.spare_bytes()).sum());
         }
         match supply.diagnose(bytes, None) {
-            (cause, Some(shortfall_bytes)) => supply.refusal(cause, shortfall_bytes),
+            (cause, Some(shortfall_bytes)) => supply.refusal(cause, shortfall_bytes, shortfall_bytes),
             _ if is_known => supply.consent(bytes),
             _ => Outlook::new(Fit::Unknown),
         }

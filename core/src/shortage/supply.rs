@@ -75,18 +75,24 @@ impl Supply {
     }
 
     /// What the device lacks for `bytes` more.
-    pub(super) fn lacking_bytes(&self, bytes: u64) -> Option<u64> {
+    pub fn lacking_bytes(&self, bytes: u64) -> Option<u64> {
         Some(bytes.saturating_add(self.pending_bytes()).saturating_sub(self.most_bytes(self.reading.as_ref()?)))
     }
 
-    pub fn refusal(&self, cause: Cause, shortfall_bytes: u64) -> Outlook {
+    pub fn refusal(&self, cause: Cause, shortfall_bytes: u64, device_lacks_bytes: u64) -> Outlook {
         let is_close = cause != Cause::Limit && shortfall_bytes <= self.pending_bytes();
-        Outlook { is_close, ..Outlook::new(Fit::No { shortfall_bytes, cause }) }
+        Outlook {
+            is_close,
+            device_lacks_bytes,
+            context_bytes: self.pending_bytes(),
+            ..Outlook::new(Fit::No { shortfall_bytes, cause })
+        }
     }
 
     /// Yes, for buffers that take `bytes` more from the driver.
     pub fn consent(&self, bytes: u64) -> Outlook {
-        Outlook { taken_bytes: if bytes > 0 { bytes + self.pending_bytes() } else { 0 }, ..Outlook::new(Fit::Yes) }
+        let context_bytes = if bytes > 0 { self.pending_bytes() } else { 0 };
+        Outlook { taken_bytes: bytes + context_bytes, context_bytes, ..Outlook::new(Fit::Yes) }
     }
 
     /// The cause, and the bytes missing, for a buffer that takes `size`.

@@ -55,7 +55,7 @@ pub enum Error {
     Paused { tag: String },
 
     /// A tag cannot be paused while another library has one of its buffers.
-    #[error("a buffer of {tag:?} is lent out: drop what borrows it, then pause")]
+    #[error("a buffer of {tag:?} is lent out: drop the view, block table or export that borrows it, then pause")]
     #[non_exhaustive]
     Lent { tag: String },
 
@@ -96,7 +96,7 @@ pub enum Error {
     WrongDevice { what: &'static str, expected: String, found: String },
 
     /// One backend's handles were asked of another's device.
-    #[error("{device} is not a {expected} device: ask its own backend for handles")]
+    #[error("{device} does not belong to the {expected} backend: ask its own for handles")]
     #[non_exhaustive]
     WrongBackend { device: String, expected: &'static str },
 

@@ -113,6 +113,8 @@ pub struct PoolFigures {
     pub largest_free_bytes: u64,
     /// Idle bytes in partly used pages or blocks, which can be neither moved nor given back.
     pub stranded_bytes: u64,
+    /// The part of what is allocated that is [free blocks](crate::PagedCache::free_blocks) of its paged caches.
+    pub free_block_bytes: u64,
     /// What it would have had to take from the driver, beyond what it holds.
     pub growth_bytes: u64,
 }
@@ -125,7 +127,15 @@ impl PoolFigures {
 
     pub(crate) fn of_nothing(growth_bytes: u64) -> Self {
         let (allocated_bytes, reserved_bytes, largest_free_bytes, stranded_bytes) = (0, 0, 0, 0);
-        Self { limit_bytes: None, allocated_bytes, reserved_bytes, largest_free_bytes, stranded_bytes, growth_bytes }
+        Self {
+            limit_bytes: None,
+            allocated_bytes,
+            reserved_bytes,
+            largest_free_bytes,
+            stranded_bytes,
+            free_block_bytes: 0,
+            growth_bytes,
+        }
     }
 }
 
@@ -177,6 +187,22 @@ impl OutOfMemory {
             let spelled = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.to_string() };
             let site: String = line.site.chars().map(spelled).collect();
             write!(f, "\n  {:8}{site} {}", if index == 0 { "from" } else { "" }, Bytes(line.allocated_bytes))?;
+        }
+        if let Some(pool) = self.pool {
+            if pool.allocated_bytes < self.stats.allocated_bytes && pool.excess_bytes() > 0 {
+                write!(
+                    f,
+                    "\n          {} of that is in this pool, and counts against its limit",
+                    Bytes(pool.allocated_bytes)
+                )?;
+            }
+            if pool.free_block_bytes > 0 {
+                let free = Bytes(pool.free_block_bytes);
+                write!(
+                    f,
+                    "\n          {free} of that is free blocks, which only their paged cache can use: give it a pool of its own"
+                )?;
+            }
         }
         if self.stats.idle_bytes > 0 {
             write!(f, "\n  idle    {}", Bytes(self.stats.idle_bytes))?;

@@ -209,6 +209,20 @@ fn a_stream_that_is_done_costs_later_copies_nothing() {
     }
 }
 
+#[test]
+fn the_report_shows_free_blocks_and_this_pools_share() {
+    for (sim, backing) in every_backing(Sim::builder(GIB)) {
+        let (pool, _elsewhere) = (limited(&sim, backing, 8 * MIB), sim.device().alloc(100 * MIB).unwrap());
+        let mut blocks = all_that_fit(&PagedCache::with_slab_blocks(&pool, 512 * KIB, 4).unwrap());
+        blocks.retain(|block| block.index() % 4 == 0);
+        let text = report(pool.alloc(KIB)).to_string();
+        assert!(
+            text.contains("8.0 MiB of that is in this pool") && text.contains("6.0 MiB of that is free blocks"),
+            "{text}"
+        );
+    }
+}
+
 proptest! {
     #![proptest_config(seeded(40))]
 

@@ -67,6 +67,7 @@ fn placement_makes_no_context_and_leaves_room_for_each(cuda: &Double) {
     let layers = Vec::from_iter((0..30).map(|layer| (180 + layer % 3 * 20) * MIB));
     let placement = highwater::place(&layers, &[Target::new(&first), Target::new(&pool)]).unwrap();
     assert!(!cuda.has_context(0) && !cuda.has_context(1));
+    assert_eq!(placement.to_string().matches("with up to 656.0 MiB for its context").count(), 3, "{placement}");
     assert_eq!([0, 1].map(|index| placement.shares[index].layers.clone()), [0..7, 7..24]);
     let load = |layer| if layer < 7 { first.alloc(layers[layer]) } else { pool.alloc(layers[layer]) };
     let _loaded = (0..24).map(load).collect::<Result<Vec<_>, _>>().unwrap();
