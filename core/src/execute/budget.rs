@@ -125,6 +125,7 @@ impl Executor {
             let figures = heap.figures(0);
             sum.allocated_bytes += figures.allocated_bytes;
             sum.reserved_bytes += figures.reserved_bytes;
+            sum.free_block_bytes += figures.free_block_bytes;
             sum.stranded_bytes += figures.stranded_bytes;
             if slot == self.share {
                 (config, sum.largest_free_bytes) = (*heap.config(), figures.largest_free_bytes);
@@ -146,7 +147,7 @@ impl Executor {
             self.budget.is_shared.store(true, Ordering::Relaxed);
             Ok(())
         };
-        self.persist(Need::Room(0), TagId::NONE, attempt).map_err(|failure| match failure {
+        self.persist(Need::Room(0), Some(TagId::NONE), attempt).map_err(|failure| match failure {
             Failure::Failed(error) => error,
             Failure::AboveLimit { excess_bytes } | Failure::Short { growth_bytes: excess_bytes } => Error::AboveLimit {
                 device: self.device().id().to_owned(),

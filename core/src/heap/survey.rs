@@ -76,6 +76,7 @@ impl Heap {
             reserved_bytes: self.usage.reserved_bytes,
             largest_free_bytes: self.idle_ranges().map(|id| self.tlsf[id].bytes).max().unwrap_or(0),
             stranded_bytes: self.idle_bytes() - self.releasable_bytes() - idle_pages_bytes,
+            free_block_bytes: self.free_block_bytes,
             growth_bytes,
         }
     }
@@ -165,5 +166,10 @@ impl Heap {
 impl Inventory for LockedBy<Heap, Ledger> {
     fn holdings(&self, ledger: &mut Guard<'_, Ledger>) -> Vec<Holding> {
         self.open(ledger).0.holdings()
+    }
+
+    fn overcommitted_bytes(&self, ledger: &mut Guard<'_, Ledger>) -> u64 {
+        let heap = self.open(ledger).0;
+        if heap.config.may_overcommit { heap.held_bytes() } else { 0 }
     }
 }

@@ -113,6 +113,8 @@ pub struct PoolFigures {
     pub largest_free_bytes: u64,
     /// Idle bytes in partly used pages or blocks, which can be neither moved nor given back.
     pub stranded_bytes: u64,
+    /// The part of what is allocated that is [free blocks](crate::PagedCache::free_blocks) of its paged caches.
+    pub free_block_bytes: u64,
     /// What it would have had to take from the driver, beyond what it holds.
     pub growth_bytes: u64,
 }
@@ -125,7 +127,15 @@ impl PoolFigures {
 
     pub(crate) fn of_nothing(growth_bytes: u64) -> Self {
         let (allocated_bytes, reserved_bytes, largest_free_bytes, stranded_bytes) = (0, 0, 0, 0);
-        Self { limit_bytes: None, allocated_bytes, reserved_bytes, largest_free_bytes, stranded_bytes, growth_bytes }
+        Self {
+            limit_bytes: None,
+            allocated_bytes,
+            reserved_bytes,
+            largest_free_bytes,
+            stranded_bytes,
+            free_block_bytes: 0,
+            growth_bytes,
+        }
     }
 }
 
@@ -177,6 +187,22 @@ impl OutOfMemory {
             let spelled = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.to_string() };
             let site: String = line.site.chars().map(spelled).collect();
             write!(f, "\n  {:8}{site} {}", if index == 0 { "from" } else { "" }, Bytes(line.allocated_bytes))?;
+        }
+        if let Some(pool) = self.pool {
+            if pool.allocated_bytes < self.stats.allocated_bytes && pool.excess_bytes() > 0 {
+                write!(
+                    f,
+                    "\n          {} of that is in this pool, and counts against its limit",
+                    Bytes(pool.allocated_bytes)
+                )?;
+            }
+            if pool.free_block_bytes > 0 {
+                let free = Bytes(pool.free_block_bytes);
+                write!(
+                    f,
+                    "\n          {free} of that is free blocks, which only their paged cache can use: give it a pool of its own"
+                )?;
+            }
         }
         if self.stats.idle_bytes > 0 {
             write!(f, "\n  idle    {}", Bytes(self.stats.idle_bytes))?;
@@ -272,13 +298,14 @@ impl fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.kind == MemoryKind::PinnedHost {
             let (asked, held) = (Bytes(self.requested_bytes), Bytes(self.stats.reserved_by_kind[self.kind]));
-            let limit = match self.pool.and_then(|pool| pool.limit_bytes) {
-                Some(limit) => format!("the pool's pinned limit of {}", Bytes(limit)),
-                None => "the limit on locked memory".to_owned(),
+            let cure = match (self.pool.and_then(|pool| pool.limit_bytes), self.available_bytes()) {
+                (Some(limit), _) => format!("raise the pool's pinned limit of {}", Bytes(limit)),
+                (None, Some(available)) => format!("free memory, since only {} is available", Bytes(available)),
+                (None, None) => "raise the limit on locked memory".to_owned(),
             };
             return write!(
                 f,
-                "{} is out of pinned host memory: asked for {asked} with {held} pinned: pin less at once, or raise {limit}",
+                "{} is out of pinned host memory: asked for {asked} with {held} pinned: pin less at once, or {cure}",
                 self.device
             );
         }
