@@ -11,6 +11,7 @@ use super::{Backend, Factory};
 /// It needs the feature `metrics`.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
+#[cfg(feature = "metrics")]
 pub struct MetricsBridge;
 
 impl MetricsBridge {

@@ -17,6 +17,7 @@ use crate::sync::lock;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
+#[cfg(feature = "distribution")]
 pub struct Window {
     /// When the window began.
     pub start: SystemTime,
@@ -43,6 +44,7 @@ pub struct Window {
 ///
 /// It needs the feature `distribution`, which `highwater` has on by default.
 #[derive(Clone, Debug)]
+#[cfg(feature = "distribution")]
 pub struct Distribution {
     schedule: Schedule,
     series: Arc<Mutex<BTreeMap<String, Arc<Mutex<Series>>>>>,

@@ -18,6 +18,7 @@
 //! # Ok::<(), highwater::Error>(())
 //! ```
 
+// The public types of these two repeat the condition, since rustdoc shows only an item's own in `highwater`'s reference.
 #[cfg(feature = "metrics")]
 mod bridge;
 #[cfg(feature = "distribution")]

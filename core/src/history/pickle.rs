@@ -26,6 +26,7 @@ impl Snapshot {
     /// # Errors
     ///
     /// Those of `output`.
+    #[cfg(feature = "snapshot")] // Repeated here, so that `highwater`'s reference shows it.
     pub fn write_pickle(&self, output: impl Write) -> io::Result<()> {
         let stacks = &mut Stacks::default();
         let about =
