@@ -217,3 +217,11 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/engines.md")]
 struct EnginesPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/paged-cache.md")]
+struct PagedCachePage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/placement.md")]
+struct PlacementPage;

@@ -117,7 +117,7 @@ void cuda_rocm(void) {
   OK(highwater_cuda_context(nvidia, &context));
   CHECK(ordinal == 0 && !push_context(context));
   OK(highwater_rocm_ordinal(amd, &ordinal));
-  FAILS(highwater_cuda_ordinal(amd, &ordinal), INVALID_ARGUMENT, "not a cuda device");
+  FAILS(highwater_cuda_ordinal(amd, &ordinal), INVALID_ARGUMENT, "does not belong to the cuda backend");
   CHECK(ordinal == 1 && !set_device(ordinal));
   OK(highwater_device_free(nvidia));
   OK(highwater_device_free(amd));
