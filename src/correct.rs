@@ -1,6 +1,6 @@
 //! Correcting a driver's reading by what the kernel knows.
 
-use highwater_core::backend::promised_bytes;
+use highwater_core::backend::{promised_bytes, unwritten_bytes};
 use highwater_core::{Device, MemoryKind, Reading};
 
 use crate::kernel::{Kernel, Region};
@@ -51,11 +51,13 @@ pub fn count_what_is_promised(registry: Registry, device: &Device, reading: &mut
     let held = promised_bytes(device).saturating_add(device.stats().external_by_kind[MemoryKind::Host]);
     // A borrowed figure is corrected already.
     if reading.borrowed_from.is_none() {
-        let on_host = registry.loaded_devices().filter(|other| other.properties().kind == MemoryKind::Host);
-        let promised: u64 = on_host.map(promised_bytes).sum();
-        // All that the process has written may be ours, so at least this much of ours has not been.
-        let written = (promised > 0).then(|| registry.kernel.written_bytes()).flatten();
-        *available = available.saturating_sub(written.map_or(0, |written| promised.saturating_sub(written)));
+        let on_host = || registry.loaded_devices().filter(|other| other.properties().kind == MemoryKind::Host);
+        let (promised, measured): (u64, u64) =
+            (on_host().map(promised_bytes).sum(), on_host().filter_map(unwritten_bytes).sum());
+        // Software drivers cannot tell. But what passes all that the process has written is surely not written.
+        let written = (promised > measured).then(|| registry.kernel.written_bytes()).flatten();
+        *available =
+            available.saturating_sub(measured.max(written.map_or(0, |written| promised.saturating_sub(written))));
     }
     *available = reading.total_bytes.saturating_sub(held).min(*available);
 }

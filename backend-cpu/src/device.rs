@@ -56,11 +56,21 @@ unsafe impl DeviceApi for Cpu {
         Ok(reading)
     }
 
+    #[cfg(target_os = "linux")]
+    fn unwritten_bytes(&self) -> Option<u64> {
+        Some(self.pages.unwritten.bytes())
+    }
+
     unsafe fn alloc(&self, bytes: u64) -> DriverResult<RawAllocation> {
-        Ok(RawAllocation(memory::handle(memory::alloc(bytes)?.as_ptr())))
+        let address = memory::handle(memory::alloc(bytes)?.as_ptr());
+        #[cfg(target_os = "linux")]
+        self.pages.unwritten.add(address, bytes);
+        Ok(RawAllocation(address))
     }
 
     unsafe fn free(&self, allocation: RawAllocation, bytes: u64) -> DriverResult<()> {
+        #[cfg(target_os = "linux")]
+        self.pages.unwritten.remove(allocation.0, bytes);
         // SAFETY: the handle came from `alloc`, and is spent.
         unsafe { memory::free(allocation.0, bytes) };
         Ok(())

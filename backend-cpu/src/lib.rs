@@ -14,6 +14,8 @@ mod memory;
 mod pages;
 #[cfg(target_os = "linux")]
 mod quota;
+#[cfg(target_os = "linux")]
+mod unwritten;
 
 use highwater_core::{DeviceApi, Unavailable};
 

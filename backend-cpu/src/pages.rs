@@ -24,6 +24,7 @@ use libc::{MAP_FAILED, MAP_FIXED, MREMAP_FIXED, MREMAP_MAYMOVE, PROT_NONE, PROT_
 use crate::device::start;
 use crate::memory;
 use crate::quota::Quota;
+use crate::unwritten::Unwritten;
 
 /// A huge page on x86-64 and most Arm systems.
 const GRANULARITY_BYTES: usize = 2 << 20;
@@ -40,6 +41,8 @@ static SEAMS: Quota = Quota::new();
 #[derive(Default)]
 pub(crate) struct Pages {
     ranges: Mutex<HashMap<RawAllocation, Range>>,
+    /// It has the device's large allocations too.
+    pub unwritten: Unwritten,
 }
 
 /// What is known of a range in which a page has been mapped.
@@ -242,11 +245,13 @@ unsafe impl PageApi for Pages {
             }
             _ = page.release_parked(len);
         }
+        self.unwritten.add(at.allocation.0 + at.offset, at.len);
         Ok(())
     }
 
     unsafe fn unmap(&self, at: Span, page: RawPage) -> DriverResult<()> {
         let (from, len) = (start(at).cast::<c_void>(), at.len as usize);
+        self.unwritten.remove(at.allocation.0 + at.offset, at.len);
         // SAFETY: no other call has the page, which lies at `at` and is out of use.
         unsafe {
             let page = &mut *Page::at(page);

@@ -83,6 +83,12 @@ pub fn promised_bytes(device: &Device) -> u64 {
     if device.is_ours() { device.promised_bytes() } else { 0 }
 }
 
+/// The least of [`promised_bytes`] that is not yet written, if the backend can tell.
+pub fn unwritten_bytes(device: &Device) -> Option<u64> {
+    let unwritten = device.api().ok()?.unwritten_bytes()?;
+    Some(unwritten.saturating_sub(device.stats().reserved_bytes.saturating_sub(device.promised_bytes())))
+}
+
 /// Names `device` in a backend's error.
 pub fn driver_error(device: &Device, error: DriverError) -> Error {
     device.error(error)

@@ -144,3 +144,13 @@ def test_a_device_trims_all_its_pools(sim):
         pool.reserve(10 * MIB)
     sim.device.trim()
     assert sim.device.memory_stats()["reserved_bytes"] == 0
+
+
+def test_the_cpu_refuses_what_will_not_fit():
+    cpu = highwater.device("cpu")
+    reading = cpu.memory()
+    too_much = (reading.available_bytes + reading.total_bytes) // 2
+    for source in (cpu, highwater.Pool(cpu)):
+        assert source.will_fit([too_much]).fits is False
+        with pytest.raises(highwater.OutOfMemoryError):
+            highwater.empty(too_much, "uint8", source)

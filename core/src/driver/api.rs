@@ -33,6 +33,12 @@ pub unsafe trait DeviceApi: Any + Send + Sync {
     /// A fresh reading of the device's memory, taken without opening a context.
     fn memory(&self) -> DriverResult<Reading>;
 
+    /// On a device that [overcommits](Properties::overcommits), the least of this value's allocations and pages that has
+    /// no memory behind it yet, and so is still counted as available. `None` if the backend cannot tell.
+    fn unwritten_bytes(&self) -> Option<u64> {
+        None
+    }
+
     /// The processes that hold the device's memory, found without opening a context.
     fn processes(&self) -> DriverResult<Processes> {
         Err(DriverError::new(DriverErrorKind::Unsupported, "listing processes", "this backend's driver names none"))

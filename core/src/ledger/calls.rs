@@ -2,14 +2,16 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
+use std::time::{Duration, Instant};
 
 use crate::device::Device;
 use crate::driver::{PinnedApi, RawAllocation, RawPinned};
 use crate::types::{DriverErrorKind, DriverResult, Error, Result};
 
-/// Small allocations on a device that overcommits share one reading until they add up to this. A reading takes as
-/// long as hundreds of them.
-const UNCHECKED_BYTES: u64 = 1 << 20;
+/// On a device that overcommits, one reading vouches for this fraction of what it leaves, and for this long. A reading
+/// takes as long as mapping dozens of pages.
+const VOUCHED_DIVISOR: u64 = 64;
+const VOUCHED_FOR: Duration = Duration::from_millis(100);
 
 /// Why memory was not handed out.
 #[derive(Debug)]
@@ -51,15 +53,17 @@ impl Device {
         if bytes == 0 || !self.properties().overcommits {
             return Ok(());
         }
-        let is_covered = {
-            let vouched = &mut self.ledger().vouched_bytes;
-            let is_covered = bytes < *vouched;
-            *vouched = vouched.saturating_sub(bytes);
-            is_covered
-        };
-        if !is_covered && let Some(available) = self.memory().ok().and_then(|reading| reading.available_bytes) {
-            let left = available.checked_sub(bytes).ok_or(Refusal::Full)?;
-            self.ledger().vouched_bytes = left.min(UNCHECKED_BYTES);
+        let now = Instant::now();
+        if let Some((vouched_bytes, _)) =
+            self.ledger().vouched.as_mut().filter(|(left, until)| bytes <= *left && now < *until)
+        {
+            *vouched_bytes -= bytes;
+            return Ok(());
+        }
+        if let Some(available) = self.memory().ok().and_then(|reading| reading.available_bytes) {
+            let left = available.checked_sub(bytes);
+            self.ledger().vouched = left.map(|left| (left / VOUCHED_DIVISOR, now + VOUCHED_FOR));
+            left.ok_or(Refusal::Full)?;
         }
         Ok(())
     }

@@ -11,6 +11,7 @@ mod tags;
 use std::collections::HashMap;
 use std::panic::Location;
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 pub(crate) use caches::Cache;
 pub(crate) use calls::Refusal;
@@ -110,8 +111,8 @@ pub(crate) struct Ledger {
     pub pools: Slots<Arc<dyn Inventory>>,
     pub caches: Slots<Weak<dyn Cache>>,
     next_address: u64,
-    /// What may still be taken on the strength of the last reading, from a device that overcommits.
-    vouched_bytes: u64,
+    /// What may still be taken on the strength of the last reading, from a device that overcommits, and until when.
+    vouched: Option<(u64, Instant)>,
 }
 
 impl Ledger {
@@ -137,7 +138,7 @@ impl Ledger {
             pools: Slots::default(),
             caches: Slots::default(),
             next_address: 1 << 32,
-            vouched_bytes: 0,
+            vouched: None,
         }
     }
 
