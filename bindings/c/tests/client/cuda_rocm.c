@@ -52,7 +52,7 @@ static void an_adopted_stream_is_destroyed_once_nothing_uses_it(Vendor *vendor) 
   HighwaterStream *stream;
   void *raw;
   CHECK(!vendor->create(&vendor->own_stream, 1));
-  FAILS(vendor->adopt(cpu, vendor->own_stream, vendor, destroy_own_stream, &stream), INVALID_ARGUMENT, "is not a");
+  FAILS(vendor->adopt(cpu, vendor->own_stream, vendor, destroy_own_stream, &stream), INVALID_ARGUMENT, "does not belong");
   REFUSES_NULL(vendor->adopt(device, vendor->own_stream, vendor, destroy_own_stream, NULL));
   OK(vendor->adopt(device, vendor->own_stream, vendor, destroy_own_stream, &stream));
   OK(vendor->raw_stream(stream, &raw));

@@ -10,7 +10,7 @@ void opencl(void) {
   HighwaterBuffer *neighbour = holding(pool, "ebb"), *buffer = holding(pool, "tide");
   HighwaterOpenclHandles handles = {.struct_size = sizeof handles};
   void *mem, *found;
-  FAILS(highwater_opencl_handles(cpu, &handles), INVALID_ARGUMENT, "opencl device");
+  FAILS(highwater_opencl_handles(cpu, &handles), INVALID_ARGUMENT, "opencl backend");
   OK(highwater_opencl_handles(device, &handles));
   OK(highwater_opencl_mem(buffer, &mem));
   CHECK(!clGetDeviceInfo(handles.device, CL_DEVICE_PLATFORM, sizeof found, &found, NULL) && found == handles.platform);

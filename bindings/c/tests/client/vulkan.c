@@ -19,7 +19,7 @@ void vulkan(void) {
   HighwaterVulkanHandles handles = {.struct_size = sizeof handles};
   HighwaterVulkanBufferRange range = {.struct_size = sizeof range};
   HighwaterStream *stream;
-  FAILS(highwater_vulkan_handles(cpu, &handles), INVALID_ARGUMENT, "vulkan device");
+  FAILS(highwater_vulkan_handles(cpu, &handles), INVALID_ARGUMENT, "vulkan backend");
   OK(highwater_vulkan_handles(device, &handles));
   OK(highwater_vulkan_buffer_range(buffer, &range));
   OK(highwater_device_default_stream(device, &stream));
