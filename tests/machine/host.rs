@@ -46,6 +46,7 @@ fn overcommitting_starves_no_other(devices: &[Device]) {
     assert_eq!(pool.will_fit(&[total - 8 * MIB]), Fit::Yes);
     let _sparse = pool.alloc(total - 8 * MIB).unwrap();
     assert!(cpu.alloc(64 * MIB).is_ok());
+    assert!(pool.alloc(64 * MIB).is_err_and(|error| error.to_string().contains("too small for that")));
 }
 
 fn own_buffers_are_blamed(devices: &[Device]) {

@@ -140,7 +140,9 @@ impl Store {
         let (whole, least) =
             (Need::Range(self.shelf_bytes()), Need::Range(counts[counts.len() - 1] * self.block_bytes));
         match self.executor.persist(whole, None, || self.take_from_slabs(&counts[..1], holder)) {
-            Err(Failure::Short { .. }) => self.executor.insist(least, holder, || self.take_from_slabs(counts, holder)),
+            Err(Failure::Short { .. } | Failure::TooMany) => {
+                self.executor.insist(least, holder, || self.take_from_slabs(counts, holder))
+            }
             taken => taken.map_err(|failure| self.executor.explain(failure, holder)),
         }
     }

@@ -106,7 +106,11 @@ impl Supply {
             let is_stranded = pool.allocated_bytes + size <= limit && idle > 0;
             return (if is_stranded { Cause::Fragmentation } else { Cause::Limit }, Some(excess));
         }
+        // No reading counts what a pool that may overcommit has not written.
+        let total = self.reading.as_ref().map_or(u64::MAX, |reading| reading.total_bytes);
+        let past_total = pool.map_or(0, |pool| pool.reserved_bytes.saturating_add(growth).saturating_sub(total));
         match lacking {
+            0 if past_total > 0 => (Cause::OwnUse, Some(past_total)),
             0 => (Cause::Unknown, None),
             _ if idle > 0 && self.lacking_bytes(size).is_some_and(|lacking| lacking <= idle) => {
                 (Cause::Fragmentation, Some(lacking))

@@ -167,7 +167,9 @@ impl OutOfMemory {
                 )
             }
             (Cause::Fragmentation, ..) => write!(f, "the pool's idle memory is stranded beside live buffers"),
-            (Cause::OwnUse | Cause::OtherUsers, _, Some(available)) => {
+            (Cause::OwnUse | Cause::OtherUsers, pool, Some(available))
+                if pool.is_none_or(|pool| pool.growth_bytes > available) || self.context_bytes.is_some() =>
+            {
                 write!(f, "only {} is available", Bytes(available))
             }
             (Cause::OwnUse, ..) => write!(f, "the device is too small for that"),
