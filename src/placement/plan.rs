@@ -10,15 +10,17 @@ use crate::registry::{CPU, Registry};
 pub(crate) fn place_on(registry: Registry, layers: &[&[u64]], targets: &[Target<'_>]) -> Result<Placement> {
     let mut plan = Plan::new(registry, targets)?;
     let mut obstacle = None;
-    for index in 0..targets.len() {
+    for index in (0..targets.len()).filter(|&index| !targets[index].besides.is_empty()) {
         obstacle = obstacle.or(Some(plan.verdict(index, &[])).filter(|verdict| verdict.fit != Fit::Yes));
         plan.give(index, &[]);
     }
 
     let (mut shares, mut start) = (Vec::new(), 0);
     for (index, target) in targets.iter().enumerate() {
+        let fits = |&end: &usize| plan.verdict(index, &layers[start..end]).fit == Fit::Yes;
+        // More layers may keep a headroom that fewer do not, by making other pools give up their idle memory.
         let ends = Vec::from_iter(start + 1..=layers.len());
-        let end = start + ends.partition_point(|&end| plan.verdict(index, &layers[start..end]).fit == Fit::Yes);
+        let end = if fits(&layers.len()) { layers.len() } else { start + ends.partition_point(fits) };
         let Outlook { taken_bytes, context_bytes, .. } = plan.give(index, &layers[start..end]);
         let taken_bytes = plan.is_known(index).then_some(taken_bytes);
         shares.push(Share { device: target.device().clone(), layers: start..end, taken_bytes, context_bytes });
@@ -35,6 +37,8 @@ pub(crate) fn place_on(registry: Registry, layers: &[&[u64]], targets: &[Target<
     let Some(Verdict { index, fit, notes }) = obstacle.or_else(|| (!unplaced.is_empty()).then(leftover)) else {
         return Ok(Placement { fit: Fit::Yes, shares, unplaced, short: None, notes: Notes::default() });
     };
+    // Another thread may have freed memory since the search.
+    let fit = if fit == Fit::Yes { Fit::Unknown } else { fit };
     let short = matches!(fit, Fit::No { .. }).then(|| targets[index].device().clone());
     Ok(Placement { fit, shares, unplaced, short, notes })
 }
@@ -108,12 +112,12 @@ impl<'a> Plan<'a> {
 
     /// Whether they fit, within what the user allows too.
     fn verdict(&self, index: usize, layers: &[&[u64]]) -> Verdict {
-        let (Outlook { fit, taken_bytes, context_bytes, device_lacks_bytes, .. }, target) =
-            (self.load(index, layers), &self.targets[index]);
+        let (loaded, target) = (self.load(index, layers), &self.targets[index]);
+        let Outlook { fit, taken_bytes, context_bytes, device_lacks_bytes, .. } = loaded;
         let notes =
             Notes { context_bytes, device_lacks_bytes, headroom_bytes: target.headroom_bytes, ..Notes::default() };
         let (needed, cause) = match fit {
-            Fit::Yes if taken_bytes > 0 => (taken_bytes.into(), Cause::OwnUse),
+            Fit::Yes if taken_bytes > 0 => (loaded.fall_bytes().into(), Cause::OwnUse),
             Fit::No { shortfall_bytes, cause, .. }
                 if cause == Cause::Limit || (cause == Cause::Fragmentation && shortfall_bytes > device_lacks_bytes) =>
             {
@@ -125,7 +129,7 @@ impl<'a> Plan<'a> {
             _ => return Verdict { index, fit, notes },
         };
         let past_room = needed - self.room_bytes(index, |target| target.headroom_bytes);
-        let past_at_most = needed - i128::from(target.at_most_bytes.unwrap_or(u64::MAX));
+        let past_at_most = needed.max(taken_bytes.into()) - i128::from(target.at_most_bytes.unwrap_or(u64::MAX));
         let is_past_at_most = past_at_most > past_room;
         let fit = match saturated(past_room.max(past_at_most)) {
             0 => Fit::Yes,
@@ -136,7 +140,7 @@ impl<'a> Plan<'a> {
 
     fn give(&mut self, index: usize, layers: &[&[u64]]) -> Outlook {
         let loaded = self.load(index, layers);
-        self.taken[index] = loaded.taken_bytes;
+        self.taken[index] = loaded.fall_bytes();
         loaded
     }
 }

@@ -44,7 +44,10 @@ impl fmt::Display for Placement {
             _ if self.shares.iter().any(|share| share.taken_bytes.is_none()) => {
                 return f.write_str("Whether it fits is unknown.");
             }
-            _ => return f.write_str("Whether it fits is unknown, since a target's tag is paused."),
+            _ => {
+                return f
+                    .write_str("Whether it fits is unknown, since a target is paused, cannot be read or is changing.");
+            }
         };
         let (missing, Notes { is_past_at_most, is_past_limit, device_lacks_bytes, context_bytes, headroom_bytes }) =
             (ByteSize(shortfall_bytes), self.notes);

@@ -166,3 +166,16 @@ fn headroom_and_at_most_hold_and_count_in_what_is_missing() {
     let text = placed(3 * MIB, Target::new(&pool).at_most(10 * MIB));
     assert!(text.contains("needs 6.0 MiB more than `at_most` allows"), "{text}");
 }
+
+#[test]
+fn the_idle_memory_of_other_pools_counts_as_room() {
+    let card = Sim::new(8 * GIB);
+    let [pool, idle] = [(); 2].map(|()| Pool::builder(card.device()).build().unwrap());
+    drop(idle.alloc(4 * GIB).unwrap());
+    for target in [Target::new(card.device()), Target::new(&pool)] {
+        let placed = |target| place(&[GIB; 7], &[target]).unwrap();
+        let all = placed(target.clone().headroom(GIB));
+        assert_eq!((all.fit, ends(&all), all.shares[0].taken_bytes), (Fit::Yes, vec![7], Some(7 * GIB)));
+        assert_eq!(ends(&placed(target.at_most(6 * GIB))), [6]);
+    }
+}

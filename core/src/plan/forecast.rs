@@ -33,7 +33,7 @@ pub struct Forecast {
     /// What the pool would have had to hold, if something was in the way.
     pub needed_bytes: Option<u64>,
     pub grows: bool,
-    /// How much less the driver would have available, if it says.
+    /// How much more the heap would hold of what the driver has, if that is known.
     pub taken_bytes: u64,
     /// What the driver's cap on allocations keeps out.
     pub refused_bytes: u64,
@@ -59,8 +59,9 @@ pub fn forecast(copy: Heap, driver: Driver, spare: &dyn Fn() -> Spare, owner: Ow
             trial.heap.count_allocation(bytes);
         }
     }
-    let fall = before.zip(trial.driver.available_bytes).map(|(before, after)| before.saturating_sub(after));
-    Forecast { taken_bytes: fall.unwrap_or(0), ..trial.forecast }
+    let freed = trial.forecast.given_up.map_or(0, |spare| spare.within_pool_bytes + spare.other_pools_bytes);
+    let taken = before.zip(trial.driver.available_bytes).map(|(before, after)| (before + freed).saturating_sub(after));
+    Forecast { taken_bytes: taken.unwrap_or(0), ..trial.forecast }
 }
 
 impl Trial<'_> {

@@ -12,8 +12,10 @@ use crate::types::{Cause, Fit};
 pub struct Outlook {
     /// It is unknown only for want of a figure.
     pub fit: Fit,
-    /// How far the available figure would fall, if they fit.
+    /// What they take from the driver, if they fit.
     pub taken_bytes: u64,
+    /// What pools give back to it meanwhile, to make room.
+    pub freed_bytes: u64,
     /// What is counted for a context that is still to come.
     pub context_bytes: u64,
     /// For a no, what the device lacks, whether or not a limit is in the way too.
@@ -24,12 +26,17 @@ pub struct Outlook {
 
 impl Outlook {
     pub(crate) fn new(fit: Fit) -> Self {
-        Self { fit, taken_bytes: 0, context_bytes: 0, device_lacks_bytes: 0, is_close: false }
+        Self { fit, taken_bytes: 0, freed_bytes: 0, context_bytes: 0, device_lacks_bytes: 0, is_close: false }
     }
 
     /// A no.
     pub fn lacking(shortfall_bytes: u64, cause: Cause) -> Self {
         Self::new(Fit::No { shortfall_bytes, cause })
+    }
+
+    /// How far the available figure falls.
+    pub fn fall_bytes(&self) -> u64 {
+        self.taken_bytes.saturating_sub(self.freed_bytes)
     }
 
     /// The answer that is right whatever the context turns out to take.

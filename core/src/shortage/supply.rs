@@ -11,6 +11,7 @@ pub(crate) struct Supply {
     /// What the ledger counts, and how much of that is idle in pools.
     held_bytes: u64,
     idle_bytes: u64,
+    freed_bytes: u64,
     /// The most that the driver's context takes.
     pub(super) context_bytes: Option<u64>,
     has_context: bool,
@@ -25,8 +26,15 @@ impl Device {
             let ledger = self.ledger();
             (ledger.held_bytes(), ledger.stats().idle_bytes, ledger.counts.driver_allocations)
         });
-        let mut supply =
-            Supply { reading, driver_allocations, held_bytes, idle_bytes, context_bytes: None, has_context };
+        let mut supply = Supply {
+            reading,
+            driver_allocations,
+            held_bytes,
+            idle_bytes,
+            freed_bytes: 0,
+            context_bytes: None,
+            has_context,
+        };
         // One that exists is part of what is in use.
         let most_bytes = supply.uncounted_bytes().filter(|_| has_context).unwrap_or(u64::MAX);
         supply.context_bytes = api.and_then(|api| api.context_bytes()).map(|bytes| bytes.min(most_bytes));
@@ -47,6 +55,7 @@ impl Supply {
 
     /// Counts `bytes` of idle memory as given back to the driver.
     pub fn add_freed(&mut self, bytes: u64) {
+        self.freed_bytes += bytes;
         (self.held_bytes, self.idle_bytes) =
             (self.held_bytes.saturating_sub(bytes), self.idle_bytes.saturating_sub(bytes));
         self.reading
@@ -92,7 +101,12 @@ impl Supply {
     /// Yes, for buffers that take `bytes` more from the driver.
     pub fn consent(&self, bytes: u64) -> Outlook {
         let context_bytes = if bytes > 0 { self.pending_bytes() } else { 0 };
-        Outlook { taken_bytes: bytes + context_bytes, context_bytes, ..Outlook::new(Fit::Yes) }
+        Outlook {
+            taken_bytes: bytes + context_bytes,
+            freed_bytes: self.freed_bytes,
+            context_bytes,
+            ..Outlook::new(Fit::Yes)
+        }
     }
 
     /// The cause, and the bytes missing, for a buffer that takes `size`.
@@ -141,8 +155,16 @@ mod tests {
     fn the_drivers_own_share_is_not_another_user() {
         let blame = |held_mib, shortfall_mib| {
             let (reading, held_bytes) = (Some(Reading::new("test", 80_000 * MIB, Some(100 * MIB))), held_mib * MIB);
-            Supply { reading, driver_allocations: 1, held_bytes, idle_bytes: 0, context_bytes: None, has_context: true }
-                .blame(shortfall_mib * MIB, 0)
+            Supply {
+                reading,
+                driver_allocations: 1,
+                held_bytes,
+                idle_bytes: 0,
+                freed_bytes: 0,
+                context_bytes: None,
+                has_context: true,
+            }
+            .blame(shortfall_mib * MIB, 0)
         };
         assert_eq!(blame(79_400, 200), Cause::OwnUse);
         assert_eq!(blame(60_000, 200), Cause::OtherUsers);
