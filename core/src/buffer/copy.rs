@@ -193,6 +193,15 @@ impl Stream {
         }
     }
 
+    /// # Safety
+    ///
+    /// The span is not empty, and has memory during the call.
+    pub(crate) unsafe fn span_to_vec(&self, span: Span) -> Result<Vec<u8>> {
+        let mut data = host_vec(span.len)?;
+        // SAFETY: the caller's promise, and `data` is as long as the span.
+        unsafe { self.read_span(span, &mut data) }.map(|()| data)
+    }
+
     /// [`Buffer::fill`] on this stream.
     ///
     /// # Errors
@@ -201,7 +210,16 @@ impl Stream {
     pub fn fill(&self, dst: &mut Buffer, offset: u64, len: u64, byte: u8) -> Result<()> {
         let Some((span, _lease)) = self.begin(dst, offset, len, Access::Write)? else { return Ok(()) };
         // SAFETY: the span is not empty, and its buffer knows that this stream uses it.
-        unsafe { self.device().api()?.fill(self.raw(), span, byte) }.map_err(|error| self.device().error(error))
+        unsafe { self.fill_span(span, byte) }
+    }
+
+    /// # Safety
+    ///
+    /// The span is not empty, and has memory until this stream has done the work.
+    pub(crate) unsafe fn fill_span(&self, span: Span, byte: u8) -> Result<()> {
+        let device = self.device();
+        // SAFETY: the caller's promise.
+        unsafe { device.api()?.fill(self.raw(), span, byte) }.map_err(|error| device.error(error))
     }
 
     /// [`Buffer::copy_from`] on this stream, which belongs to `dst`'s device.
@@ -218,7 +236,7 @@ impl Stream {
         if src.device() == device {
             src.order(self, Access::Read)?;
             // SAFETY: two buffers never overlap, and both know that this stream uses them.
-            return unsafe { api.copy(self.raw(), to, from) }.map_err(|error| device.error(error));
+            return unsafe { self.copy_span(to, from) };
         }
         let peer = src.device().api()?;
         src.order(src.stream(), Access::Read)?;
@@ -255,11 +273,20 @@ impl Stream {
             // SAFETY: both spans are leased, and this stream comes after the buffer's earlier uses.
             return unsafe { self.relay(to, self, from, is_backwards) };
         }
-        let (device, api) = (self.device(), self.device().api()?);
         chunks(to, from, distance, is_backwards).try_for_each(|(to, from)| {
             // SAFETY: the two are no longer than the distance between them, and the buffer knows of this stream.
-            unsafe { api.copy(self.raw(), to, from) }.map_err(|error| device.error(error))
+            unsafe { self.copy_span(to, from) }
         })
+    }
+
+    /// # Safety
+    ///
+    /// The spans are of one length above zero, do not overlap, and have memory on this stream's device until it has
+    /// done the work.
+    pub(crate) unsafe fn copy_span(&self, to: Span, from: Span) -> Result<()> {
+        let device = self.device();
+        // SAFETY: the caller's promise.
+        unsafe { device.api()?.copy(self.raw(), to, from) }.map_err(|error| device.error(error))
     }
 
     /// Copies through the host, a chunk at a time.
@@ -304,7 +331,7 @@ fn chunks(to: Span, from: Span, bytes: u64, is_backwards: bool) -> impl Iterator
 }
 
 /// `bytes` of zeroes, or an error where `vec!` would abort.
-pub(crate) fn host_vec<T: bytemuck::Pod>(bytes: u64) -> Result<Vec<T>> {
+fn host_vec<T: bytemuck::Pod>(bytes: u64) -> Result<Vec<T>> {
     usize::try_from(bytes)
         .ok()
         .and_then(|bytes| bytemuck::try_zeroed_vec(bytes / size_of::<T>()).ok())

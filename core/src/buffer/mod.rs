@@ -20,7 +20,6 @@ use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock};
 
-pub(crate) use copy::host_vec;
 pub(crate) use home::Home;
 pub use lease::Lease;
 pub(crate) use order::Access;

@@ -6,9 +6,9 @@
 
 use std::sync::Arc;
 
+use super::Buffer;
 use super::growable::{Growth, Storage};
 use super::order::Access;
-use super::{Buffer, host_vec};
 use crate::driver::Span;
 use crate::execute::{Executor, Failure, Need, Stay};
 use crate::heap::Owner;
@@ -112,7 +112,7 @@ impl Buffer {
         let (_pass, len) = (executor.enter(Stay::Copy)?, holder.requested_bytes);
         // Allocating calls gauges, which may pause the tag, and must not then wait for that pass.
         while_awaited(|| {
-            let growth_bytes = match self.move_to_first(sizes, len, holder) {
+            let growth_bytes = match self.move_to_first(sizes, holder) {
                 Err(Failure::Short { growth_bytes }) => growth_bytes.saturating_sub(self.own_block_bytes()),
                 Err(Failure::TooMany) if len < self.len() => 0,
                 other => return other,
@@ -125,17 +125,17 @@ impl Buffer {
             self.move_to_host(len)?;
             let released = executor.release_idle(self.movable().1.owner.arena, true);
             self.device().keep_error(released);
-            self.move_to_first(sizes, len, holder).or_else(|failure| {
+            self.move_to_first(sizes, holder).or_else(|failure| {
                 // Somebody else has taken the room. If this fails too, the bytes wait for the next commit.
-                let is_back = self.move_to_first(&[self.len()], len, holder).is_ok();
+                let is_back = self.move_to_first(&[self.len()], holder).is_ok();
                 if is_back && self.len() == len { Ok(()) } else { Err(failure) }
             })
         })
     }
 
-    fn move_to_first(&mut self, sizes: &[u64], len: u64, holder: Holder) -> Result<(), Failure> {
+    fn move_to_first(&mut self, sizes: &[u64], holder: Holder) -> Result<(), Failure> {
         let new = Self::pooled_first_of(&self.home, self.movable().1.owner, sizes.iter().copied(), holder)?;
-        Ok(self.move_to(new, len)?)
+        Ok(self.move_to(new, holder.requested_bytes)?)
     }
 
     /// The committed parts of the present storage below `len`, each with its offset.
@@ -150,9 +150,8 @@ impl Buffer {
     fn move_to_host(&mut self, len: u64) -> Result<()> {
         self.order(self.stream(), Access::Write)?;
         let read = |(offset, span): (u64, Span)| {
-            let mut data = host_vec(span.len)?;
             // SAFETY: the span is committed, and so not empty, and the pass keeps its memory.
-            unsafe { self.stream().read_span(span, &mut data) }.map(|()| (offset, data))
+            unsafe { self.stream().span_to_vec(span) }.map(|data| (offset, data))
         };
         let parts = self.parts(len).into_iter().map(read).collect::<Result<_>>()?;
         self.replace_storage(Self::without_memory(Arc::clone(&self.home), self.tag), len);
@@ -162,15 +161,14 @@ impl Buffer {
 
     /// Copies the committed bytes below `len` to `new`, which holds them all. The caller has a pass.
     fn move_to(&mut self, new: Self, len: u64) -> Result<()> {
-        let (home, device) = (self.stream(), self.device());
+        let home = self.stream();
         // All earlier uses then come before what is queued at home, which is all that the old storage waits for.
         self.order(home, Access::Write)?;
         if let Some(to) = new.memory() {
             new.order(home, Access::Write)?;
             for (offset, from) in self.parts(len) {
                 // SAFETY: the spans are as long as each other, above zero, and in two buffers of this stream.
-                let copied = unsafe { device.api()?.copy(home.raw(), to.part(offset, from.len), from) };
-                copied.map_err(|error| device.error(error))?;
+                unsafe { home.copy_span(to.part(offset, from.len), from) }?;
             }
             for (offset, data) in self.movable().1.on_host.iter().flatten().filter(|(offset, _)| *offset < len) {
                 let data = &data[..(len - offset).min(data.len() as u64) as usize];

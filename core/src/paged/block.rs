@@ -130,9 +130,8 @@ impl CacheBlock {
         if let Some(((from, _source), (to, _target))) =
             self.begin(0, bytes, Access::Read)?.zip(copy.begin(0, bytes, Access::Write)?)
         {
-            let (stream, device) = (self.slab().stream(), self.slab().device());
             // SAFETY: two blocks never overlap, and this is the home stream of both their slabs.
-            unsafe { device.api()?.copy(stream.raw(), to, from) }.map_err(|error| device.error(error))?;
+            unsafe { self.slab().stream().copy_span(to, from) }?;
         }
         *self = copy;
         Ok(())
@@ -188,9 +187,8 @@ impl CacheBlock {
     pub fn fill(&mut self, byte: u8) -> Result<()> {
         self.make_unique()?;
         let Some((span, _lease)) = self.begin(0, self.0.store.block_bytes, Access::Write)? else { return Ok(()) };
-        let (stream, device) = (self.slab().stream(), self.slab().device());
         // SAFETY: the span is a block that nobody else has, and this is its slab's home stream.
-        unsafe { device.api()?.fill(stream.raw(), span, byte) }.map_err(|error| device.error(error))
+        unsafe { self.slab().stream().fill_span(span, byte) }
     }
 
     /// Fills `data` from `offset` in the block, and waits for the copy.

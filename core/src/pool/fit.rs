@@ -69,10 +69,7 @@ impl Pool {
             }
             match forecast.needed_bytes {
                 _ if forecast.refused_bytes > 0 => {
-                    return Outlook::new(Fit::No {
-                        shortfall_bytes: forecast.refused_bytes,
-                        cause: Cause::TooManyAllocations,
-                    });
+                    return Outlook::lacking(forecast.refused_bytes, Cause::TooManyAllocations);
                 }
                 Some(needed_bytes) => needed_bytes,
                 None if is_known || !forecast.grows => return supply.consent(forecast.taken_bytes),

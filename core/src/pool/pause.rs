@@ -4,7 +4,6 @@
 use std::sync::Arc;
 
 use super::Pool;
-use crate::buffer::host_vec;
 use crate::driver::Span;
 use crate::execute::{Executor, Pausable};
 use crate::sync::lock;
@@ -86,11 +85,8 @@ impl Pool {
                 Bytes(missed_bytes)
             )));
         }
-        let read = |span: Span| {
-            let mut data = host_vec(span.len)?;
-            // SAFETY: the span is a buffer's, and so not empty, and has memory during this call.
-            unsafe { stream.read_span(span, &mut data) }.map(|()| data)
-        };
+        // SAFETY: the span is a buffer's, and so not empty, and has memory during this call.
+        let read = |span: Span| unsafe { stream.span_to_vec(span) };
         executor.pause((contents == Contents::Keep).then_some(&read))
     }
 

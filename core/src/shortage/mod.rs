@@ -79,7 +79,7 @@ impl Device {
             self.properties().max_allocations.map_or(u64::MAX, |max| max.saturating_sub(supply.driver_allocations));
         if slots < sizes.len() as u64 {
             let shortfall_bytes = sum(sizes[slots as usize..].iter().copied());
-            return Outlook::new(Fit::No { shortfall_bytes, cause: Cause::TooManyAllocations });
+            return Outlook::lacking(shortfall_bytes, Cause::TooManyAllocations);
         }
         let (bytes, is_known) =
             (taken_by_driver(&sizes, self.properties().granularity_bytes), reading.available_bytes.is_some());

@@ -94,7 +94,7 @@ impl Supply {
             is_close,
             device_lacks_bytes,
             context_bytes: self.pending_bytes(),
-            ..Outlook::new(Fit::No { shortfall_bytes, cause })
+            ..Outlook::lacking(shortfall_bytes, cause)
         }
     }
 
