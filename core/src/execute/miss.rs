@@ -134,10 +134,9 @@ impl Executor {
         bytes: u64,
         mut accept: impl FnMut(&mut Scratch) -> Result<Option<T>, Refusal>,
     ) -> Result<T, Failure> {
-        self.source.with(|heap, _| heap.note_miss(bytes));
         let mut serving = Serving {
             executor: self,
-            miss: Miss::new(owner, bytes),
+            miss: self.source.with(|heap, _| Miss::new(heap, owner, bytes)),
             frees_at_once: false,
             has_too_many: false,
             has_trimmed: false,
@@ -226,7 +225,6 @@ impl<'a> Serving<'a> {
     /// Plans one step, and carries it out. What it needs is claimed under the lock under which it is planned.
     fn step(&mut self, scratch: &mut Scratch) -> Result<Outcome, Failure> {
         let (source, miss) = (&self.executor.source, &mut self.miss);
-        let Miss { owner, bytes, .. } = *miss;
         let mut guard = source.heap.lock();
         let (heap, ledger) = source.heap.open(&mut guard);
         heap.refresh();
@@ -238,6 +236,7 @@ impl<'a> Serving<'a> {
             return Ok(Outcome::Again);
         }
         miss.note(&plan, heap);
+        let Miss { owner, bytes, .. } = *miss;
         scratch.pieces.clear();
         match plan.step {
             Step::Take(id) => {
@@ -304,7 +303,10 @@ impl<'a> Serving<'a> {
     fn map(&self, mapping: Mapping, hole: Option<NodeId>, moved: &[NodeId], scratch: &mut Scratch) -> Outcome {
         let (source, owner, bytes) = (&self.executor.source, self.miss.owner, self.miss.bytes);
         (scratch.slices, scratch.grown_bytes) = (mapping.pieces, mapping.growth_bytes);
-        match hole.map(|hole| source.fill_hole(hole, moved, mapping.growth_bytes, owner, bytes)).transpose() {
+        match hole
+            .map(|hole| source.fill_hole(hole, moved, mapping.growth_bytes, mapping.page_bytes, owner))
+            .transpose()
+        {
             Ok(filled) => {
                 scratch.pieces.extend(filled);
                 source.with(|heap, _| heap.fit_pieces(&mut scratch.pieces, owner, bytes));

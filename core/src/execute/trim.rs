@@ -3,7 +3,6 @@
 use super::Executor;
 use crate::heap::ArenaId;
 use crate::ledger::Cache;
-use crate::policy::GrowthPolicy;
 use crate::source::{Reach, Source};
 use crate::sync::lock;
 use crate::types::{Backing, Result};
@@ -12,7 +11,7 @@ impl Executor {
     /// Waits for the last uses of idle memory, and gives back all that can be.
     pub fn trim_for(&self, asker: ArenaId) -> Result<()> {
         let released = self.unmap_released(true).and(self.release_idle(asker, true));
-        self.source.with(|heap, _| heap.policy = GrowthPolicy::new(heap.usage().allocated_bytes));
+        self.source.with(|heap, _| heap.policy.note_trim(heap.usage().allocated_bytes));
         self.publish();
         released
     }

@@ -5,8 +5,8 @@ use crate::slots::Slots;
 use crate::tlsf::{NodeId, SegmentId};
 
 impl Heap {
-    /// A heap with the same idle memory, under a ceiling of its own. It leaves out the live buffers and
-    /// the views, so that it takes time only for what is idle. The indexes must be fresh.
+    /// A heap with the same idle memory, under a ceiling of its own. It leaves out the live buffers, and
+    /// knows of the views only which there are, so that it takes time only for what is idle. The indexes must be fresh.
     pub fn copy_idle(&self) -> Self {
         let awaited = self.awaiting().flat_map(|(_, buffer)| buffer.ranges.iter().copied());
         let (mut tlsf, mut ids) = self.tlsf.copy_free(awaited);
@@ -32,7 +32,7 @@ impl Heap {
         }
         let blocks = self.blocks.for_segments(&segments);
         let (config, policy, arenas) = (self.config, self.policy.clone(), self.arenas.clone());
-        let (usage, (views, growables, is_frozen, resident)) = (self.usage, Default::default());
+        let (usage, views, (growables, is_frozen, resident)) = (self.usage, self.views.keys_only(), Default::default());
         Self {
             config,
             policy,
@@ -44,6 +44,7 @@ impl Heap {
             awaiting,
             blocks,
             views,
+            left_behind: Vec::new(),
             growables,
             is_frozen,
             resident,

@@ -21,7 +21,7 @@ use std::collections::BTreeMap;
 pub use arenas::{ArenaId, Owner, Reclaimed};
 pub use awaiting::AwaitingId;
 pub use growables::{GrowableId, Release};
-pub use pages::{Page, Slice};
+pub use pages::{LeftBehind, Page, Slice};
 pub use pause::Unit;
 pub use survey::Run;
 pub use views::{PageRun, View, ViewId};
@@ -31,6 +31,7 @@ use crate::ledger::{Extent, Holder};
 use crate::policy::{Config, GrowthPolicy, Part, WARM_LOOK};
 use crate::slots::Slots;
 use crate::tlsf::{ListId, Node, NodeId, SegmentId, State, Tlsf};
+use crate::types::Backing;
 
 /// A driver allocation, or a reserved range of addresses.
 struct Segment {
@@ -61,7 +62,11 @@ pub struct Usage {
     /// The pages that growable buffers have released and that are still mapped, and those of them that are awaited.
     pub released_bytes: u64,
     pub released_awaiting_bytes: u64,
+    /// The largest page that it has had.
+    pub largest_page_bytes: u64,
     pub pages_moved: u64,
+    /// Whether the last mapping was for want of room.
+    pub is_forced_to_move: bool,
     pub eagerly_freed_bytes: u64,
 }
 
@@ -77,6 +82,7 @@ pub struct Heap {
     awaiting: awaiting::Queue,
     blocks: blocks::Index,
     views: views::Views,
+    left_behind: Vec<LeftBehind>,
     growables: growables::Growables,
     is_frozen: bool,
     /// `Some` while it is paused.
@@ -89,7 +95,7 @@ impl Heap {
         let arenas = arenas::Arenas::new(&mut tlsf);
         Self {
             config,
-            policy: GrowthPolicy::new(0),
+            policy: GrowthPolicy::default(),
             free_block_bytes: 0,
             usage: Usage::default(),
             tlsf,
@@ -98,6 +104,7 @@ impl Heap {
             awaiting: awaiting::Queue::default(),
             blocks: blocks::Index::default(),
             views: views::Views::default(),
+            left_behind: Vec::new(),
             growables: growables::Growables::default(),
             is_frozen: false,
             resident: None,
@@ -226,6 +233,24 @@ impl Heap {
     /// Takes note of a miss, before it is planned.
     pub fn note_miss(&mut self, bytes: u64) {
         self.policy.note_miss(&self.config, self.usage.allocated_bytes + bytes, self.usage.reserved_bytes);
+        self.sort_small_buffers();
+    }
+
+    pub fn note_short(&mut self) {
+        self.policy.note_short();
+        self.sort_small_buffers();
+    }
+
+    pub fn note_mapping(&mut self, bytes: u64, moves: u64, grows: bool, is_short: bool) {
+        self.policy.note_mapping(bytes, moves, grows);
+        self.usage.is_forced_to_move = is_short;
+    }
+
+    fn sort_small_buffers(&mut self) {
+        if self.config.backing == Backing::Pages {
+            self.config.small_bytes =
+                if self.policy.keeps_small_apart(&self.config) { self.config.granule_bytes / 2 } else { 0 };
+        }
     }
 
     /// Brings the indexes that plans read up to date. Warm calls only note what changed.

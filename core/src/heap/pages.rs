@@ -20,6 +20,18 @@ impl Page {
     pub fn new(raw: RawPage, bytes: u64) -> Self {
         Self { raw, bytes, views: 0 }
     }
+
+    pub fn is_in_a_view(&self) -> bool {
+        self.views > 0
+    }
+}
+
+/// A page's former place, where it is still mapped for the work that a stream queued in `epoch`.
+pub struct LeftBehind {
+    pub place: NodeId,
+    pub page: RawPage,
+    arena: ArenaId,
+    epoch: u64,
 }
 
 /// Part of a free range, by offsets in its segment.
@@ -61,9 +73,23 @@ impl Heap {
         (self.round_up(id, node.offset), if last.end == node.end() { last.end } else { last.start })
     }
 
+    /// The largest page that the heap has had, or may get for a large buffer.
+    pub fn largest_page_bytes(&self) -> u64 {
+        self.config.unit_bytes.max(self.usage.largest_page_bytes)
+    }
+
+    pub fn whole_slice(&self, range: NodeId) -> Slice {
+        Slice { range, start: self.tlsf[range].offset, end: self.tlsf[range].end() }
+    }
+
     pub fn whole_pages(&self, id: NodeId) -> Option<Slice> {
         let (start, end) = self.inner_boundaries(id);
         (start < end).then_some(Slice { range: id, start, end })
+    }
+
+    /// The pages that start within a slice.
+    pub fn pages_in(&self, slice: Slice) -> impl Iterator<Item = &Page> {
+        self.segments[self.tlsf[slice.range].segment.0].pages.range(slice.start..slice.end).map(|(_, page)| page)
     }
 
     pub fn claim_slice(&mut self, slice: Slice) -> NodeId {
@@ -87,7 +113,7 @@ impl Heap {
     }
 
     pub fn is_in_a_view(&self, id: NodeId) -> bool {
-        self.page(id).views > 0
+        self.page(id).is_in_a_view()
     }
 
     /// Leaves a hole in place of a claimed page, which still counts as reserved.
@@ -100,17 +126,43 @@ impl Heap {
         self.release_to(id, holes, true);
     }
 
+    /// Takes a claimed page, which has been mapped elsewhere, from a place where queued work may still use it. That place
+    /// stays claimed, and mapped, until the work is over.
+    pub fn leave_behind(&mut self, id: NodeId, owner: Owner) {
+        let (node, page) = (self.tlsf[id], self.page(id).raw);
+        let segment = &mut self.segments[node.segment.0];
+        segment.pages.remove(&node.offset);
+        self.tlsf[id].list = Self::holes(segment.part);
+        let epoch = self.arenas.note_free(owner.arena);
+        self.left_behind.push(LeftBehind { place: id, page, arena: owner.arena, epoch });
+    }
+
+    pub fn pages_left_behind(&self) -> impl ExactSizeIterator<Item = RawPage> {
+        self.left_behind.iter().map(|left| left.page)
+    }
+
+    /// Takes the places that were left behind, and whose work is over.
+    pub fn take_left_behind(&mut self) -> Vec<LeftBehind> {
+        self.left_behind.extract_if(.., |left| self.arenas.has_finished(left.arena, left.epoch)).collect()
+    }
+
+    /// Puts back one that could not be unmapped.
+    pub fn keep_left_behind(&mut self, left: LeftBehind) {
+        self.left_behind.push(left);
+    }
+
     pub fn count_pages(&mut self, created_bytes: u64, destroyed_bytes: u64, moved: u64) {
         self.usage.reserved_bytes = self.usage.reserved_bytes + created_bytes - destroyed_bytes;
         self.usage.pages_moved += moved;
     }
 
     /// Puts pages at the front of a claimed hole, which becomes the owner's and stays claimed. The
-    /// rest of the hole is released. `None` if there are no pages.
-    pub fn fill_hole(&mut self, hole: NodeId, owner: Owner, pages: &[Page]) -> Option<NodeId> {
+    /// rest of the hole is released. `None` if there are no pages. They `are_in_use` if the owner's queued work may touch them.
+    pub fn fill_hole(&mut self, hole: NodeId, owner: Owner, pages: &[Page], are_in_use: bool) -> Option<NodeId> {
         let (node, mut filled) = (self.tlsf[hole], 0);
         for page in pages {
             self.segments[node.segment.0].pages.insert(node.offset + filled, *page);
+            self.usage.largest_page_bytes = self.usage.largest_page_bytes.max(page.bytes);
             filled += page.bytes;
         }
         if filled < node.bytes {
@@ -120,6 +172,13 @@ impl Heap {
         (filled > 0).then(|| {
             self.tlsf[hole].list = owner.list(false);
             self.arenas.note_idle(owner.arena);
+            if are_in_use {
+                self.tlsf[hole].mark = self.arenas.note_free(owner.arena);
+            }
+            let next = self.tlsf[hole].neighbours()[1];
+            if self.tlsf[next].is_free_in(Self::holes(owner.part)) {
+                self.tlsf[next].tag = owner.arena.index() as u32;
+            }
             hole
         })
     }

@@ -4,8 +4,9 @@
 //! disturbs no queued work, and a view can be kept for the next buffer that has the same pages.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 
-use super::{ArenaId, Heap};
+use super::{ArenaId, Heap, Page, Slice};
 use crate::driver::{RawAllocation, RawPage, Span};
 use crate::ledger::{Extent, Holder, Ledger};
 use crate::slots::Slots;
@@ -15,7 +16,7 @@ use crate::tlsf::{NodeId, SegmentId, State};
 pub struct ViewId(u32);
 
 /// Adjacent whole pages.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct PageRun {
     segment: SegmentId,
     start: u64,
@@ -40,21 +41,33 @@ struct Entry {
     /// The arena and epoch of its last buffer's free. That buffer followed all the earlier ones,
     /// since any two share the bytes on either side of a seam.
     last_use: (ArenaId, u64),
-    /// Whether the policy has yet to hear of it, and whether it was made when there were too many.
-    is_new: bool,
-    is_churn: bool,
+    /// How many buffers it has had.
+    uses: u64,
 }
 
 #[derive(Default)]
 pub(super) struct Views {
     entries: Slots<Entry>,
-    by_runs: HashMap<Vec<PageRun>, ViewId>,
+    /// By a hash of their runs. Copies of the heap share it.
+    by_key: Arc<HashMap<u64, ViewId>>,
     /// Oldest first.
     order: VecDeque<ViewId>,
-    bytes: u64,
+    /// Those that have no buffer, and the pages that they map.
+    unused: usize,
+    unused_pages: u64,
 }
 
 impl Views {
+    pub fn keys_only(&self) -> Self {
+        Self { by_key: Arc::clone(&self.by_key), ..Self::default() }
+    }
+
+    fn count_unused(&mut self, id: ViewId, change: isize) {
+        let pages = self.entries[id.0].view.mappings.len() as i64;
+        self.unused = self.unused.saturating_add_signed(change);
+        self.unused_pages = self.unused_pages.saturating_add_signed(change as i64 * pages);
+    }
+
     pub fn buffer_extent(&self, id: ViewId) -> Extent {
         self.entries[id.0].buffer
     }
@@ -72,21 +85,51 @@ impl Views {
 }
 
 impl Heap {
+    /// The pages under `start..end`.
+    fn run_under(&self, PageRun { segment, start, end }: PageRun) -> PageRun {
+        let [first, last] = [start, end - 1].map(|offset| self.page_around(segment, offset));
+        PageRun { segment, start: first.start, end: last.end }
+    }
+
+    /// It is made of addresses, which a copy of the heap has too, unlike the segments' numbers.
+    fn view_key(&self, runs: impl Iterator<Item = PageRun>) -> u64 {
+        let edges =
+            runs.flat_map(|run| [run.start, run.end].map(|at| self.segments[run.segment.0].extent.address + at));
+        edges.fold(0, |key: u64, edge| (key ^ edge).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29))
+    }
+
+    fn pages_under(&self, run: PageRun) -> impl Iterator<Item = &Page> {
+        self.segments[run.segment.0].pages.range(run.start..run.end).map(|(_, page)| page)
+    }
+
+    /// How many pages would be mapped for a view of `pieces` and then `new_pages`: none if there is that view already,
+    /// or the pieces are adjacent.
+    pub fn moves_to_stitch(&self, pieces: &[Slice], new_pages: u64) -> u64 {
+        let segment = |slice: &Slice| self.tlsf[slice.range].segment;
+        let joined = || pieces.chunk_by(|left, right| (segment(left), left.end) == (segment(right), right.start));
+        let bounds =
+            |row: &[Slice]| PageRun { segment: segment(&row[0]), start: row[0].start, end: row[row.len() - 1].end };
+        let runs = || joined().map(|row| self.run_under(bounds(row)));
+        if new_pages == 0 && (joined().count() == 1 || self.views.by_key.contains_key(&self.view_key(runs()))) {
+            return 0;
+        }
+        new_pages + runs().flat_map(|run| self.pages_under(run)).count() as u64
+    }
+
     /// Sets `runs` to the pages under `pieces`, and returns the view of those, if there is one.
     pub fn find_view(&self, pieces: &[NodeId], runs: &mut Vec<PageRun>) -> Option<ViewId> {
         runs.clear();
-        runs.extend(pieces.iter().map(|&id| {
-            let node = &self.tlsf[id];
-            let [first, last] = [node.offset, node.end() - 1].map(|offset| self.page_around(node.segment, offset));
-            PageRun { segment: node.segment, start: first.start, end: last.end }
-        }));
-        self.views.by_runs.get(&runs[..]).copied()
+        let nodes = pieces.iter().map(|&id| &self.tlsf[id]);
+        runs.extend(
+            nodes.map(|node| self.run_under(PageRun { segment: node.segment, start: node.offset, end: node.end() })),
+        );
+        let id = *self.views.by_key.get(&self.view_key(runs.iter().copied()))?;
+        (self.views.entries[id.0].view.runs == *runs).then_some(id)
     }
 
     /// Each page of `runs` in turn, and its size.
     pub fn pages_of(&self, runs: &[PageRun]) -> Vec<(RawPage, u64)> {
-        let pages = runs.iter().flat_map(|run| self.segments[run.segment.0].pages.range(run.start..run.end));
-        pages.map(|(_, page)| (page.raw, page.bytes)).collect()
+        runs.iter().flat_map(|&run| self.pages_under(run)).map(|page| (page.raw, page.bytes)).collect()
     }
 
     fn count_views(&mut self, runs: &[PageRun], change: i32) {
@@ -99,23 +142,14 @@ impl Heap {
     /// Adds a view with no buffer. One that is not `is_whole` is only kept until it can be unmapped.
     pub fn add_view(&mut self, view: View, is_whole: bool) -> ViewId {
         self.count_views(&view.runs, 1);
-        let (runs, buffer) = (view.runs.clone(), view.extent);
-        self.views.bytes += buffer.bytes;
-        let is_churn = self.policy.has_too_many_views(self.views.order.len() + 1, self.views.bytes);
+        let (key, buffer) = (self.view_key(view.runs.iter().copied()), view.extent);
         let last_use = (ArenaId::SHARED, 0);
-        let entry = Entry {
-            view,
-            pieces: Vec::new(),
-            buffer,
-            requested_bytes: 0,
-            is_awaited: false,
-            last_use,
-            is_new: true,
-            is_churn,
-        };
+        let entry =
+            Entry { view, pieces: Vec::new(), buffer, requested_bytes: 0, is_awaited: false, last_use, uses: 0 };
         let id = ViewId(self.views.entries.insert(entry));
-        self.views.by_runs.extend(is_whole.then_some((runs, id)));
+        Arc::make_mut(&mut self.views.by_key).extend(is_whole.then_some((key, id)));
         self.views.order.push_back(id);
+        self.views.count_unused(id, 1);
         id
     }
 
@@ -125,7 +159,7 @@ impl Heap {
     }
 
     pub fn has_too_many_views(&self) -> bool {
-        self.policy.has_too_many_views(self.views.order.len(), self.views.bytes)
+        self.policy.has_too_many_unused_views(self.views.unused, self.views.unused_pages)
     }
 
     pub fn view_count(&self) -> usize {
@@ -140,11 +174,16 @@ impl Heap {
             self.views.order.push_back(id);
             return None;
         }
-        let view = self.views.entries.remove(id.0)?.view;
-        if self.views.by_runs.get(&view.runs).is_some_and(|known| known.0 == id.0) {
-            self.views.by_runs.remove(&view.runs);
+        let is_excess = self.has_too_many_views();
+        self.views.count_unused(id, -1);
+        let Entry { view, uses, .. } = self.views.entries.remove(id.0)?;
+        if is_excess && uses == 1 {
+            self.policy.note_wasted_view();
         }
-        self.views.bytes -= view.extent.bytes;
+        let key = self.view_key(view.runs.iter().copied());
+        if self.views.by_key.get(&key).is_some_and(|known| known.0 == id.0) {
+            Arc::make_mut(&mut self.views.by_key).remove(&key);
+        }
         self.count_views(&view.runs, -1);
         Some(view)
     }
@@ -164,7 +203,9 @@ impl Heap {
         }
         let bytes = pieces.iter().map(|&piece| self.tlsf[piece].bytes).sum();
         self.count_allocation(bytes);
+        self.views.count_unused(id, -1);
         let entry = &mut self.views.entries[id.0];
+        entry.uses += 1;
         let offset = self.tlsf[pieces[0]].offset - entry.view.runs[0].start;
         entry.pieces.extend(pieces);
         entry.buffer = Extent { address: entry.view.extent.address + offset, bytes };
@@ -193,10 +234,7 @@ impl Heap {
         let entry = &mut self.views.entries[id.0];
         entry.pieces.clear();
         entry.last_use = (arena, epoch);
-        // Not when the view is made, since `will_fit` knows nothing of views and must foresee the policy.
-        if std::mem::take(&mut entry.is_new) {
-            self.policy.note_view(entry.view.extent.bytes, entry.is_churn);
-        }
+        self.views.count_unused(id, 1);
     }
 
     /// Histories need a buffer to be in one piece, so they are told that its memory moved to the view

@@ -77,6 +77,8 @@ pub(crate) struct Counts {
     pub retries: u64,
     pub failures: u64,
     pub pages_moved: u64,
+    pub move_ns: u64,
+    pub forced_move_ns: u64,
     pub eagerly_freed_bytes: u64,
     pub leaked_bytes: u64,
 }

@@ -34,6 +34,8 @@ impl Ledger {
             retries: self.counts.retries,
             failures: self.counts.failures,
             pages_moved: self.counts.pages_moved,
+            move_ns: self.counts.move_ns,
+            forced_move_ns: self.counts.forced_move_ns,
             eagerly_freed_bytes: self.counts.eagerly_freed_bytes,
             leaked_bytes: self.counts.leaked_bytes,
         }

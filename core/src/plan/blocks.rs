@@ -23,7 +23,7 @@ pub fn plan(heap: &Heap, miss: &Miss) -> Plan {
     let roomy = config.block_bytes(miss.owner.part, bytes, heap.persistent_block_bytes());
     let needed = roomy.saturating_sub(room).max(miss.refused_bytes.unwrap_or(0));
     let excess = if miss.may_release_freely && heap.policy.may_release_freely() {
-        let allowance = heap.policy.block_allowance_bytes(usage.allocated_bytes + bytes);
+        let allowance = heap.policy.block_allowance_bytes(usage.allocated_bytes + bytes, roomy);
         (usage.reserved_bytes + roomy).saturating_sub(allowance).max(needed)
     } else if is_short {
         needed

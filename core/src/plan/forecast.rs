@@ -67,8 +67,7 @@ pub fn forecast(copy: Heap, driver: Driver, spare: &dyn Fn() -> Spare, owner: Ow
 impl Trial<'_> {
     /// False if the cap on allocations is in the way.
     fn serve(&mut self, owner: Owner, bytes: u64) -> bool {
-        self.heap.note_miss(bytes);
-        let mut miss = Miss::new(owner, bytes);
+        let mut miss = Miss::new(&mut self.heap, owner, bytes);
         loop {
             self.heap.refresh();
             let plan = plan(&self.heap, &miss, &mut Vec::new());
@@ -77,7 +76,7 @@ impl Trial<'_> {
                 continue;
             }
             miss.note(&plan, &mut self.heap);
-            let heap = &mut self.heap;
+            let (heap, owner) = (&mut self.heap, miss.owner);
             match plan.step {
                 Step::Take(id) => {
                     heap.claim_front(id, bytes);
@@ -125,7 +124,7 @@ impl Trial<'_> {
                     } else {
                         self.make_room(growth_bytes);
                     }
-                    miss = Miss::new(owner, bytes);
+                    miss = Miss::new(&mut self.heap, owner, bytes);
                 }
             }
         }
@@ -188,10 +187,17 @@ impl Trial<'_> {
             return false;
         }
         let mut pages: Vec<_> = moved.iter().map(|&id| heap.page(id)).collect();
-        moved.into_iter().for_each(|id| heap.remove_page(id));
-        pages.extend(heap.config().page_sizes(bytes, mapping.growth_bytes).map(|bytes| Page::new(RawPage(0), bytes)));
+        let are_in_use = moved.iter().any(|&id| !heap.is_finished(id));
+        for id in moved {
+            if are_in_use { heap.leave_behind(id, owner) } else { heap.remove_page(id) }
+        }
+        pages.extend(
+            heap.config()
+                .page_sizes(mapping.page_bytes, mapping.growth_bytes)
+                .map(|bytes| Page::new(RawPage(0), bytes)),
+        );
         heap.count_pages(mapping.growth_bytes, 0, 0);
-        pieces.extend(hole.and_then(|hole| heap.fill_hole(hole, owner, &pages)));
+        pieces.extend(hole.and_then(|hole| heap.fill_hole(hole, owner, &pages, are_in_use)));
         heap.fit_pieces(&mut pieces, owner, bytes);
         true
     }

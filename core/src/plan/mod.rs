@@ -10,6 +10,7 @@
 
 mod blocks;
 mod forecast;
+mod frontier;
 mod pages;
 mod pieces;
 
@@ -17,7 +18,7 @@ pub use blocks::choose_idle_blocks;
 pub use forecast::{Driver, Spare, forecast};
 
 use crate::heap::{ArenaId, AwaitingId, Heap, Owner, Slice};
-use crate::policy::{MAX_WAITS, MISS_LOOK, OPTIONAL_TRANSFERS};
+use crate::policy::{MAX_WAITS, MISS_LOOK, OPTIONAL_TRANSFERS, Part};
 use crate::tlsf::NodeId;
 use crate::types::Backing;
 
@@ -32,7 +33,7 @@ pub enum Step {
     Take(NodeId),
     /// Ask, without waiting, which other streams have finished with their idle memory.
     Poll,
-    /// Give the asking part these whole pages of the other part.
+    /// Give the asking part these whole pages of another part.
     TakePages(Slice),
     /// Make the asking stream wait, on the device, for the victim's, and give it these ranges.
     Steal { victim: ArenaId, slices: Vec<Slice> },
@@ -62,6 +63,10 @@ pub struct Mapping {
     pub hole: Option<Slice>,
     pub moved: Vec<Slice>,
     pub growth_bytes: u64,
+    /// The largest of the new pages.
+    pub page_bytes: u64,
+    /// How many pages would be mapped at another address.
+    pub moves: u64,
 }
 
 impl Mapping {
@@ -87,15 +92,17 @@ pub struct Miss {
     /// What the device said that it had left then, if that is exact.
     available_bytes: Option<u64>,
     has_polled: bool,
-    has_released: bool,
     transfers: u32,
     waits: u32,
 }
 
 impl Miss {
-    pub fn new(owner: Owner, bytes: u64) -> Self {
+    pub fn new(heap: &mut Heap, owner: Owner, bytes: u64) -> Self {
+        heap.note_miss(bytes);
+        let config = heap.config();
+        let is_apart = config.backing == Backing::Pages && owner.part == Part::Common && bytes <= config.small_bytes;
         Self {
-            owner,
+            owner: if is_apart { Owner { part: Part::Small, ..owner } } else { owner },
             bytes,
             was_short: false,
             may_stitch: true,
@@ -103,7 +110,6 @@ impl Miss {
             refused_bytes: None,
             available_bytes: None,
             has_polled: false,
-            has_released: false,
             transfers: 0,
             waits: 0,
         }
@@ -113,8 +119,12 @@ impl Miss {
     pub fn note(&mut self, plan: &Plan, heap: &mut Heap) {
         self.was_short |= plan.is_short;
         let allocated = heap.usage().allocated_bytes + self.bytes;
-        let shuns_a_block =
-            |heap: &Heap| heap.tlsf().find(heap.list_for(self.owner, self.bytes), self.bytes, MISS_LOOK).is_some();
+        if plan.is_short {
+            heap.note_short();
+            if self.owner.part == Part::Small {
+                self.owner.part = Part::Common;
+            }
+        }
         match &plan.step {
             Step::Poll => self.has_polled = true,
             Step::TakePages(_) | Step::Steal { .. } | Step::StealAwaiting(_) => self.transfers += 1,
@@ -123,17 +133,11 @@ impl Miss {
                 heap.note_wait(allocated);
             }
             Step::Release(blocks) => {
-                if shuns_a_block(heap) {
-                    heap.policy.note_refusal();
-                } else {
-                    let bytes = blocks.iter().map(|&id| heap.tlsf()[id].bytes).sum();
-                    heap.policy.note_release(allocated, bytes);
-                }
-                (self.has_released, self.may_release_freely) = (true, false);
+                heap.policy.note_release(allocated, blocks.len(), blocks.iter().map(|&id| heap.tlsf()[id].bytes).sum());
+                self.may_release_freely = false;
                 (self.refused_bytes, self.available_bytes) = (None, None);
             }
-            Step::AddBlock(_) if !self.has_released && shuns_a_block(heap) => heap.policy.note_refusal(),
-            Step::Map(mapping) => heap.policy.note_move(allocated, mapping.moved.iter().map(Slice::bytes).sum()),
+            Step::Map(mapping) => heap.note_mapping(self.bytes, mapping.moves, mapping.growth_bytes > 0, plan.is_short),
             _ => {}
         }
     }

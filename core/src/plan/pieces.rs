@@ -1,7 +1,7 @@
 //! Choosing the idle ranges that together hold a buffer which none holds alone.
 
 use super::Miss;
-use crate::heap::{Heap, Slice};
+use crate::heap::{Heap, Page, Slice};
 use crate::policy::MISS_LOOK;
 use crate::tlsf::{ListId, NodeId};
 
@@ -98,9 +98,9 @@ fn best_fit(heap: &Heap, lists: [ListId; 2], bytes: u64, chosen: &[Slice]) -> Op
     lists.into_iter().filter_map(best_in).min_by_key(|slice| tlsf[slice.range].bytes)
 }
 
-/// Finished whole pages to move behind `tail`, which may fall short of the request. Small ranges give theirs
-/// first, being the least likely to be missed.
-pub fn to_move(heap: &Heap, miss: &Miss, search: Search, tail: Option<Slice>) -> Vec<Slice> {
+/// Whole pages to move behind `tail`, which may fall short of the request. Small ranges give theirs first, being the
+/// least likely to be missed. They are finished, unless they `can_alias`.
+pub fn to_move(heap: &Heap, miss: &Miss, search: Search, tail: Option<Slice>, can_alias: bool) -> Vec<Slice> {
     let (mut moved, mut passed) = (Vec::new(), 0);
     let mut lacking = miss.bytes.saturating_sub(tail.map_or(0, |tail| tail.bytes()));
     let lists = miss.owner.large_lists().into_iter();
@@ -109,9 +109,12 @@ pub fn to_move(heap: &Heap, miss: &Miss, search: Search, tail: Option<Slice>) ->
         if lacking == 0 || passed == search.look() {
             break;
         }
-        match heap.whole_pages(range).filter(|_| heap.is_finished(range)) {
-            Some(pages) => {
-                let slice = front_pages(heap, pages, lacking);
+        let is_free_to_move = |&slice: &Slice| match can_alias {
+            true => !heap.pages_in(slice).any(Page::is_in_a_view),
+            false => heap.is_finished(range),
+        };
+        match heap.whole_pages(range).map(|pages| front_pages(heap, pages, lacking)).filter(is_free_to_move) {
+            Some(slice) => {
                 lacking = lacking.saturating_sub(slice.bytes());
                 moved.push(slice);
             }

@@ -13,9 +13,18 @@ const MAX_PAGE_BYTES: u64 = 32 * MIB;
 const PAGES_PER_DEVICE: u64 = 2048;
 const PAGES_PER_LIMIT: u64 = 3072;
 
-/// The fewest pages under a buffer that makes the pool grow. More lets later buffers be stitched more
-/// closely from that memory, and maps more.
+/// The fewest pages under a buffer that makes the pool grow. More lets later buffers be stitched more closely from that
+/// memory, and maps more. A pool with room to spare needs that many only under its peak, and fewer under the buffer.
 const PAGES_PER_BUFFER: u64 = 64;
+const PAGES_PER_BUFFER_IF_ROOMY: u64 = 4;
+
+/// A pool has room to spare while its peak is below this fraction of its ceiling. What it lays out loosely by then stays
+/// so. A lower divisor maps less, and fails sooner if the job goes on to fill the device.
+const ROOMY_DIVISOR: u64 = 3;
+
+/// The fewest pages that fill the room above the peak, in a pool that keeps growing back. More fails later if the job
+/// then grows, and calls the driver more.
+const REGROWTH_PAGES_PER_ROOM: u64 = 32;
 
 /// The addresses reserved for each byte of the ceiling, and the fraction of it that is tried next.
 /// More keeps pages adjacent for longer, and leaves fewer addresses to the rest of the process.
@@ -44,6 +53,8 @@ const SLAB_WASTE_DIVISOR: u64 = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
     Common,
+    /// The common part's small buffers, where they have pages of their own.
+    Small,
     Persistent,
 }
 
@@ -61,7 +72,9 @@ pub struct Config {
     pub unit_bytes: u64,
     /// Every page is a multiple of this. With blocks, it is the unit in which the driver takes memory.
     pub granule_bytes: u64,
-    /// The largest buffer that goes into a small block. Zero with pages.
+    /// Whether pages may differ in size.
+    pub can_mix_sizes: bool,
+    /// The largest buffer that goes into a small block or page. Zero while there are none.
     pub small_bytes: u64,
     pub max_block_bytes: u64,
     pub can_alias: bool,
@@ -100,12 +113,31 @@ impl Config {
         power_of_two_below(unit_bytes / 2).clamp(alignment, SMALL_BYTES.max(alignment))
     }
 
-    /// The pages that add up to `growth_bytes`, for a buffer of `bytes`. The last are small, so that
-    /// large pages round nothing up.
-    pub fn page_sizes(self, bytes: u64, mut growth_bytes: u64) -> impl Iterator<Item = u64> {
+    pub fn is_roomy(&self, peak_bytes: u64) -> bool {
+        peak_bytes < self.ceiling_bytes / ROOMY_DIVISOR
+    }
+
+    /// The largest page under a buffer of `bytes`.
+    pub fn page_bytes(&self, bytes: u64, peak_bytes: u64) -> u64 {
+        let most = match self.is_roomy(peak_bytes) && self.max_margin.is_none() {
+            true => (bytes / PAGES_PER_BUFFER_IF_ROOMY).min(peak_bytes / PAGES_PER_BUFFER),
+            false => bytes / PAGES_PER_BUFFER,
+        };
+        power_of_two_below(most).clamp(self.granule_bytes, self.unit_bytes)
+    }
+
+    /// The page for a pool that grows back to `peak_bytes`, unless pages are to be small. Large ones strand some memory,
+    /// which does no harm where there is room.
+    pub fn regrowth_page_bytes(&self, peak_bytes: u64) -> Option<u64> {
+        let room = self.ceiling_bytes.saturating_sub(peak_bytes);
+        let bytes = power_of_two_below((room / REGROWTH_PAGES_PER_ROOM).min(peak_bytes).min(MAX_PAGE_BYTES));
+        (self.can_mix_sizes && self.max_margin.is_none() && bytes > self.granule_bytes).then_some(bytes)
+    }
+
+    /// Pages of up to `page_bytes` that add up to `growth_bytes`. The last are small, so that large pages round nothing up.
+    pub fn page_sizes(self, page_bytes: u64, mut growth_bytes: u64) -> impl Iterator<Item = u64> {
         std::iter::from_fn(move || {
-            let page = power_of_two_below(growth_bytes.min(bytes / PAGES_PER_BUFFER));
-            let page = page.clamp(self.granule_bytes, self.unit_bytes);
+            let page = power_of_two_below(growth_bytes).min(page_bytes).max(self.granule_bytes);
             growth_bytes = growth_bytes.checked_sub(page)?;
             Some(page)
         })
@@ -115,6 +147,11 @@ impl Config {
     pub fn address_range_sizes(&self, bytes: u64) -> [u64; 3] {
         [self.ceiling_bytes * ADDRESSES_PER_BYTE, self.ceiling_bytes / SCARCE_ADDRESSES_DIVISOR, 0]
             .map(|size| size.max(bytes).next_multiple_of(self.granule_bytes))
+    }
+
+    /// A hole is cut in two only if each half has this many addresses.
+    pub fn least_room_apart_bytes(&self) -> u64 {
+        self.ceiling_bytes / (2 * ADDRESSES_PER_BYTE)
     }
 
     /// What the driver adds by rounding may as well be part of the block. Only a small limit is reason to
@@ -147,7 +184,7 @@ impl Config {
             Part::Common if bytes > self.small_bytes && bytes <= self.unit_bytes / 2 => {
                 self.rounded_block_bytes(self.unit_bytes)
             }
-            Part::Common => holding(bytes),
+            Part::Common | Part::Small => holding(bytes),
             Part::Persistent if bytes > self.unit_bytes / 2 && holding(bytes) - bytes <= bytes / PERSISTENT_DIVISOR => {
                 holding(bytes)
             }

@@ -211,6 +211,7 @@ impl PoolBuilder {
             ceiling_bytes: ceiling,
             unit_bytes,
             granule_bytes: device.properties().granularity_bytes,
+            can_mix_sizes: false,
             small_bytes: Config::small_bytes(unit_bytes, alignment),
             max_block_bytes: device.size_cap(),
             can_alias: false,
@@ -230,6 +231,7 @@ impl PoolBuilder {
                 ceiling_bytes: whole_pages(ceiling),
                 unit_bytes,
                 granule_bytes,
+                can_mix_sizes: one_size.is_none(),
                 small_bytes: 0,
                 can_alias: pages.is_some_and(|pages| pages.can_alias()),
                 ..blocks

@@ -184,8 +184,8 @@ impl Source {
         self.with_fences(|fences| self.advance(fences, asker, true));
     }
 
-    /// Shares what other streams than the asker's have finished with. It does not wait. The caller holds
-    /// the miss lock.
+    /// Shares what other streams than the asker's have finished with, and unmaps what is no longer needed. It
+    /// does not wait. The caller holds the miss lock.
     pub fn poll(&self, asker: ArenaId, reach: Reach) {
         self.with_fences(|fences| {
             fences.close_idle_streams();
@@ -214,6 +214,8 @@ impl Source {
             }
             self.with(|heap, _| heap.note_poll(polled, busy));
         });
+        self.release_excess_views();
+        self.device.keep_error(self.unmap_left_behind());
     }
 
     /// Makes the asker's later work start after the victim's stream has finished with what it freed in

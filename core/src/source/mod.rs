@@ -11,6 +11,7 @@ mod pause;
 mod views;
 
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 pub use blocks::Forgotten;
 pub use fences::Reach;
@@ -40,6 +41,15 @@ impl Source {
         let mut guard = self.heap.lock();
         let (heap, ledger) = self.heap.open(&mut guard);
         work(heap, ledger)
+    }
+
+    /// Counts the time since `start` as spent on moving pages.
+    fn count_move_time(&self, start: Instant) {
+        let ns = u64::try_from(start.elapsed().as_nanos()).unwrap_or(u64::MAX);
+        self.with(|heap, ledger| {
+            ledger.counts.move_ns += ns;
+            ledger.counts.forced_move_ns += if heap.usage().is_forced_to_move { ns } else { 0 };
+        });
     }
 
     /// What a card says that it has left, if that is exact.

@@ -1,19 +1,28 @@
 //! Growing, moving and shrinking by pages.
 #![allow(unsafe_code)]
 
+use std::collections::HashSet;
+use std::time::Instant;
+
 use super::Source;
 use crate::driver::{PageApi, RawPage, Span};
-use crate::heap::{Owner, Page};
+use crate::heap::{Heap, LeftBehind, Owner, Page};
 use crate::ledger::{Extent, Refusal};
 use crate::policy::Part;
 use crate::tlsf::NodeId;
 use crate::types::Result;
 
-/// A page that is mapped nowhere.
+/// A page that is on its way to a place.
 struct Loose {
     page: Page,
     /// Where it was, and for which stream, unless it is new. It counts as reserved there until it lands.
     origin: Option<(Extent, u64)>,
+}
+
+impl Loose {
+    fn at(heap: &Heap, id: NodeId) -> Self {
+        Self { page: heap.page(id), origin: Some((heap.extent(id), heap.stream_of(id).unwrap_or(0))) }
+    }
 }
 
 impl Source {
@@ -47,37 +56,51 @@ impl Source {
         empty.into_iter().map(release).fold(Ok(()), Result::and)
     }
 
-    /// Puts the claimed, finished pages of `moved` into a claimed hole, and then new ones for a buffer of
-    /// `bytes`. The hole stays claimed. If that fails, everything is released.
+    /// Puts the claimed pages of `moved` into a claimed hole, and then new ones of up to
+    /// `page_bytes`. The hole stays claimed. If that fails, everything is released. Unless pages can be aliased, those
+    /// that move are finished.
     pub fn fill_hole(
         &self,
         hole: NodeId,
         moved: &[NodeId],
         growth_bytes: u64,
+        page_bytes: u64,
         owner: Owner,
-        bytes: u64,
     ) -> Result<NodeId, Refusal> {
         let (mut new, mut loose) = (Vec::new(), Vec::new());
-        let created = self.create_pages(growth_bytes, bytes, &mut new).inspect_err(|_| self.release_claimed(moved));
-        let mut result = created.and_then(|()| Ok(self.unmap_pages(moved, &mut loose)?));
+        let created =
+            self.create_pages(growth_bytes, page_bytes, &mut new).inspect_err(|_| self.release_claimed(moved));
+        let start = Instant::now();
+        let are_in_use = created.is_ok() && self.with(|heap, _| moved.iter().any(|&id| !heap.is_finished(id)));
+        let mut result = created.and_then(|()| match are_in_use {
+            true => Ok(self.with(|heap, _| loose.extend(moved.iter().map(|&id| Loose::at(heap, id))))),
+            false => Ok(self.unmap_pages(moved, &mut loose)?),
+        });
         loose.append(&mut new);
 
         let (mut at, mut landed) = (self.with(|heap, _| heap.span(hole)), 0);
         while let (Ok(()), Some(Loose { page, .. })) = (&result, loose.get(landed)) {
-            // SAFETY: the page is mapped nowhere, and the addresses lie in a claimed hole.
+            // SAFETY: the page is mapped nowhere or can be aliased, and the addresses lie in a claimed hole.
             result = self
                 .page_api()
                 .map_err(Refusal::from)
                 .and_then(|api| self.device.taking(unsafe { api.map(Span { len: page.bytes, ..at }, page.raw) }));
             at.offset += page.bytes;
             landed += usize::from(result.is_ok());
+            if result.is_ok() && landed == moved.len() {
+                self.count_move_time(start);
+            }
         }
         if result.is_err() {
             landed = self.unmap_again(hole, &loose[..landed]);
         }
-        self.device.keep_error(self.destroy_pages(loose.split_off(landed)));
+        // Those that are in use have not left their places yet, and so keep them unless they have landed.
+        let (left, stayed) = if are_in_use { moved.split_at(landed.min(moved.len())) } else { Default::default() };
+        self.release_claimed(stayed);
+        self.device.keep_error(self.destroy_pages(loose.split_off(landed).split_off(stayed.len())));
 
         self.with(|heap, ledger| {
+            left.iter().for_each(|&id| heap.leave_behind(id, owner));
             let (stream, mut address) = (heap.stream_id(owner.arena), heap.extent(hole).address);
             for Loose { page, origin } in &loose {
                 let extent = Extent { address, bytes: page.bytes };
@@ -91,7 +114,8 @@ impl Source {
                     ledger.grow(extent, stream, true);
                 }
             }
-            let filled = heap.fill_hole(hole, owner, &loose.iter().map(|loose| loose.page).collect::<Vec<_>>());
+            let filled =
+                heap.fill_hole(hole, owner, &loose.iter().map(|loose| loose.page).collect::<Vec<_>>(), are_in_use);
             result.map(|()| hole).inspect_err(|_| filled.into_iter().for_each(|id| heap.release(id)))
         })
     }
@@ -128,7 +152,7 @@ impl Source {
         self.device.giving(bytes, unsafe { self.page_api()?.destroy_page(page, bytes) })
     }
 
-    fn create_pages(&self, growth_bytes: u64, bytes: u64, new: &mut Vec<Loose>) -> Result<(), Refusal> {
+    fn create_pages(&self, growth_bytes: u64, page_bytes: u64, new: &mut Vec<Loose>) -> Result<(), Refusal> {
         let api = self.page_api()?;
         let create = |bytes| {
             // SAFETY: the size is a multiple of the granularity, and above zero.
@@ -136,7 +160,7 @@ impl Source {
             Ok::<_, Refusal>(Loose { page: Page::new(raw, bytes), origin: None })
         };
         self.probe(growth_bytes)?;
-        let mut sizes = self.with(|heap, _| heap.config().page_sizes(bytes, growth_bytes));
+        let mut sizes = self.with(|heap, _| heap.config().page_sizes(page_bytes, growth_bytes));
         sizes.try_for_each(|bytes| create(bytes).map(|page| new.push(page)))
     }
 
@@ -151,15 +175,34 @@ impl Source {
             // SAFETY: the page is mapped there, no buffer is in it, and its last use is over.
             let unmapped = self.page_api().and_then(|api| self.device.giving(0, unsafe { api.unmap(span, page.raw) }));
             unmapped.inspect_err(|_| self.release_claimed(&claimed[index..]))?;
-            let origin = self.with(|heap, ledger| {
-                let origin = (heap.extent(id), heap.stream_of(id).unwrap_or(0));
+            self.with(|heap, ledger| {
+                loose.push(Loose::at(heap, id));
                 heap.remove_page(id);
                 ledger.counts.eagerly_freed_bytes += span.len;
-                origin
             });
-            loose.push(Loose { page, origin: Some(origin) });
         }
         Ok(())
+    }
+
+    /// Unmaps the pages that have moved from the places that they left behind, where the work there is over. Until then
+    /// they cannot be given back. The caller holds the miss lock.
+    pub(super) fn unmap_left_behind(&self) -> Result<()> {
+        let over = self.with(|heap, _| heap.take_left_behind());
+        let unmap = |left: LeftBehind| {
+            let (span, start) = (self.with(|heap, _| heap.span(left.place)), Instant::now());
+            // SAFETY: the page is mapped there, no buffer is at these addresses, and their last use is over.
+            let unmapped = self.page_api().and_then(|api| self.device.giving(0, unsafe { api.unmap(span, left.page) }));
+            self.count_move_time(start);
+            self.with(|heap, ledger| match unmapped {
+                Ok(()) => {
+                    heap.remove_page(left.place);
+                    ledger.counts.eagerly_freed_bytes += span.len;
+                }
+                Err(_) => heap.keep_left_behind(left),
+            });
+            unmapped
+        };
+        over.into_iter().map(unmap).fold(Ok(()), Result::and)
     }
 
     fn destroy_pages(&self, loose: Vec<Loose>) -> Result<()> {
@@ -179,6 +222,7 @@ impl Source {
     /// Gives back finished idle pages that no view maps, up to `bytes`, and returns their sum. The caller holds
     /// the miss lock.
     pub fn release_pages(&self, bytes: u64) -> Result<u64> {
+        self.unmap_left_behind()?;
         let mut released = 0;
         let claimed = self.with(|heap, _| {
             let finished = heap.idle_ranges().filter(|&id| heap.is_finished(id) && !heap.is_frozen());
@@ -186,9 +230,11 @@ impl Source {
             for slice in finished.filter_map(|id| heap.whole_pages(id)).collect::<Vec<_>>() {
                 heap.claim_pages(slice, &mut claimed);
             }
+            let left_behind: HashSet<_> = heap.pages_left_behind().collect();
             // From the end, where a pool has grown last.
             let (claimed, kept): (Vec<_>, Vec<_>) = claimed.into_iter().rev().partition(|&id| {
-                let goes = !heap.is_in_a_view(id) && heap.page(id).bytes <= bytes - released;
+                let is_mapped_twice = heap.is_in_a_view(id) || left_behind.contains(&heap.page(id).raw);
+                let goes = !is_mapped_twice && heap.page(id).bytes <= bytes - released;
                 released += if goes { heap.page(id).bytes } else { 0 };
                 goes
             });

@@ -1,11 +1,12 @@
 //! Mapping and unmapping views.
 #![allow(unsafe_code)]
 
+use std::time::Instant;
+
 use super::Source;
 use crate::driver::Span;
 use crate::heap::{ArenaId, PageRun, View, ViewId};
 use crate::ledger::{Extent, Refusal};
-use crate::policy::MISS_LOOK;
 use crate::types::Result;
 
 impl Source {
@@ -25,6 +26,7 @@ impl Source {
             Err(Refusal::Full) => return Ok(None),
             other => other?,
         };
+        let start = Instant::now();
         let address = self.with(|_, ledger| ledger.new_addresses(bytes));
         let mut view =
             View { allocation, extent: Extent { address, bytes }, mappings: Vec::new(), runs: runs.to_vec() };
@@ -38,20 +40,20 @@ impl Source {
             }
             view.mappings.push((at, page));
         }
-        let (id, has_too_many) = self.with(|heap, ledger| {
+        self.count_move_time(start);
+        Ok(Some(self.with(|heap, ledger| {
             heap.count_pages(0, 0, view.mappings.len() as u64);
             ledger.counts.pages_moved += view.mappings.len() as u64;
-            (heap.add_view(view, true), heap.has_too_many_views())
-        });
-        if has_too_many {
-            self.advance_own(asker);
-            // All but the new one, which has no buffer yet.
-            for _ in 0..self.with(|heap, _| heap.view_count() - 1).min(MISS_LOOK) {
-                let oldest = self.with(|heap, _| heap.has_too_many_views().then(|| heap.remove_oldest_view()));
-                self.device.keep_error(oldest.flatten().map_or(Ok(()), |view| self.destroy_view(view)));
-            }
-        }
-        Ok(Some(id))
+            heap.add_view(view, true)
+        })))
+    }
+
+    /// Unmaps the oldest unused views while there are too many. The caller holds the miss lock.
+    pub(super) fn release_excess_views(&self) {
+        let count = self.with(|heap, _| heap.view_count());
+        let oldest =
+            (0..count).map_while(|_| self.with(|heap, _| heap.has_too_many_views().then(|| heap.remove_oldest_view())));
+        oldest.flatten().for_each(|view| _ = self.device.keep_error(self.destroy_view(view)));
     }
 
     /// Unmaps every view that holds no buffer, and whose last use is over.
@@ -63,7 +65,7 @@ impl Source {
 
     /// What cannot be unmapped goes back to the heap, so that its pages are kept.
     fn destroy_view(&self, mut view: View) -> Result<()> {
-        let api = self.page_api()?;
+        let (api, start) = (self.page_api()?, Instant::now());
         while let Some(&(at, page)) = view.mappings.last() {
             // SAFETY: the page is mapped there, and no work uses these addresses.
             if let Err(error) = self.device.giving(0, unsafe { api.unmap(at, page) }) {
@@ -72,6 +74,7 @@ impl Source {
             }
             view.mappings.pop();
         }
+        self.count_move_time(start);
         // SAFETY: nothing is mapped in the range, and this was the only record of it.
         self.device.giving(0, unsafe { api.unreserve(view.allocation, view.extent.bytes) })
     }

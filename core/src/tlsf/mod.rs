@@ -51,7 +51,7 @@ pub struct Node {
     /// The list that it is in when free.
     pub list: ListId,
     pub state: State,
-    /// If live, the number of its buffer's tag.
+    /// If live, the number of its buffer's tag. If it has no memory behind it, that of the arena that grew up to it.
     pub tag: u32,
     class: Class,
     /// Its neighbours in the segment.

@@ -46,6 +46,10 @@ pub struct Stats {
     pub failures: u64,
     /// Pages mapped at another address so far.
     pub pages_moved: u64,
+    /// The nanoseconds that those moves have taken, by the clock. On a simulated device that says nothing of a card.
+    pub move_ns: u64,
+    /// The part of `move_ns` for which a limit or a full device left no choice. More room would save it.
+    pub forced_move_ns: u64,
     /// Bytes whose pages were unmapped so far, while their addresses were kept.
     pub eagerly_freed_bytes: u64,
     /// Bytes given up because the driver failed to free them, or to wait for their last use. They

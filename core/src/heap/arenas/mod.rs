@@ -69,7 +69,7 @@ impl Owner {
     #[inline]
     pub fn list(self, is_small: bool) -> ListId {
         self.arena.like(ListId(match (self.part, is_small) {
-            (Part::Common, true) => SMALL,
+            (Part::Common, true) | (Part::Small, _) => SMALL,
             (Part::Common, false) => COMMON,
             (Part::Persistent, _) => PERSISTENT,
         }))
@@ -80,8 +80,9 @@ impl Owner {
         [self.list(false), ArenaId::SHARED.like(self.list(false))]
     }
 
-    pub fn other_part(self) -> Self {
-        Self { part: if self.part == Part::Common { Part::Persistent } else { Part::Common }, ..self }
+    pub fn other_parts(self) -> impl Iterator<Item = Self> {
+        let parts = [Part::Common, Part::Persistent, Part::Small].into_iter();
+        parts.filter(move |&part| part != self.part).map(move |part| Self { part, ..self })
     }
 }
 
@@ -241,9 +242,13 @@ impl Heap {
         arena.is_dirty || arena.finished_before < arena.fenced_before
     }
 
-    /// Whether plans depend on how far the asking stream itself has come. Stitching does not.
+    /// Whether plans depend on how far the asking stream itself has come. Stitching does not, but dropping a view does.
     pub fn needs_own_fences(&self) -> bool {
-        self.config.backing == Backing::Blocks || !self.config.can_alias
+        self.config.backing == Backing::Blocks
+            || !self.config.can_alias
+            || self.policy.prefers_moving()
+            || !self.left_behind.is_empty()
+            || self.has_too_many_views()
     }
 
     pub fn is_worth_polling(&self, asker: ArenaId) -> bool {

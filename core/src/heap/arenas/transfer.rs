@@ -86,6 +86,11 @@ impl Heap {
         arenas.regroup_below_bytes = if is_on { self.usage.allocated_bytes / REGROUP_DIVISOR + 1 } else { 0 };
     }
 
+    /// Whether several streams are busy at once.
+    pub fn is_contended(&self) -> bool {
+        self.arenas.is_contended
+    }
+
     /// Whether a stream must use up its own ranges for `bytes` before it takes from the shared ones. A busy
     /// stream keeps what it takes, so it would otherwise hold more than it ever used at once.
     pub fn stitches_own_first(&self, bytes: u64) -> bool {
@@ -150,20 +155,21 @@ impl Heap {
         }
     }
 
-    /// Gives `arena` every finished range, so that idle pages and blocks are whole. Where the two parts share
+    /// Gives `arena` every finished range, so that idle pages and blocks are whole. Where two parts share
     /// a page, the common part gets both ranges.
     pub fn gather_finished(&mut self, arena: ArenaId) {
-        let [_, common, persistent] = arena.lists();
+        let [small, common, persistent] = arena.lists();
         let others = self.idle_ranges().filter(|&id| ArenaId::of(self.tlsf[id].list) != arena && self.is_finished(id));
         others.collect::<Vec<_>>().into_iter().for_each(|id| self.transfer(id, arena.like(self.tlsf[id].list)));
         if self.config.backing == Backing::Pages {
             let shares_a_page = |&id: &NodeId| {
                 let (node, (start, end)) = (&self.tlsf[id], self.inner_boundaries(id));
-                let [before, after] = node.neighbours().map(|next| self.tlsf[next].is_free_in(common));
+                let is_idle = |next: NodeId| arena.lists().iter().any(|&list| self.tlsf[next].is_free_in(list));
+                let [before, after] = node.neighbours().map(is_idle);
                 (before && start != node.offset) || (after && end != node.end())
             };
-            let sharing: Vec<_> = self.tlsf.smallest_first(persistent, 0).filter(shares_a_page).collect();
-            sharing.into_iter().for_each(|id| self.transfer(id, common));
+            let ranges = [small, persistent].into_iter().flat_map(|list| self.tlsf.smallest_first(list, 0));
+            ranges.filter(shares_a_page).collect::<Vec<_>>().into_iter().for_each(|id| self.transfer(id, common));
         }
     }
 

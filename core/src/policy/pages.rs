@@ -1,0 +1,177 @@
+//! The growth policy on pages: what is worth a move, and how to lay memory out so as to need few.
+
+use super::driver_time::BUDGET_MOVES;
+use super::{Config, GrowthPolicy, Price};
+
+/// A buffer below this many of the smallest pages is never stitched, nor is a range below twice that
+/// used as a piece, while the pool is near its peak. Lower is tighter, and makes more views.
+const STITCH_FROM_PAGES: u64 = 2;
+/// The same under a limit, whose smaller pages make a view dearer.
+const STITCH_FROM_PAGES_IF_LIMITED: u64 = 4;
+
+/// The pool is near its peak until it is this fraction above its margin. A higher divisor is tighter on workloads of small
+/// buffers, and makes more views.
+const NEAR_PEAK_DIVISOR: u64 = 64;
+
+/// This fraction of something is slight. No buffer is stitched to save a slight part of it, and one that keeps growing
+/// by a slight part gets room to do so, unless it is a slight part of the peak. A higher divisor is tighter, and maps more.
+const SLIGHT_DIVISOR: u64 = 32;
+
+/// How often in a row a buffer must be slightly longer than the last to count as growing. Fewer stops moving it sooner,
+/// and mistakes more jobs for such a one.
+const GROWING_STEPS: u32 = 16;
+
+/// After this many moves, a pool with room to spare gives small buffers pages of their own. Fewer suits a job that
+/// never repeats, and costs any other a page or two.
+const SMALL_APART_FROM_MOVES: u64 = 256;
+
+/// How many views are kept with no buffer in them. They also hold no more pages than one budget pays for, or this many
+/// budgets once the pool has been short. More lets longer cycles run without the driver, and takes more addresses.
+const MAX_UNUSED_VIEWS: usize = 4096;
+const VIEW_BUDGETS_IF_SHORT: u64 = 4;
+
+/// When a short pool's views prove useless, it moves pages for this many budgets before it tries views again. More
+/// wastes less on a job that never repeats, and takes longer to notice one that has begun to.
+const MOVING_BUDGETS: u64 = 32;
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct State {
+    moves: u64,
+    /// How many more pages move before views are tried again.
+    moves_before_views: u64,
+    /// The last buffer for which pages were moved, and how many before it were each slightly shorter than the next.
+    last_moved_bytes: u64,
+    growing_steps: u32,
+    /// Whether the pool has grown since the last trim, and how many trims in a row have followed growth.
+    has_grown: bool,
+    trims: u32,
+    peak_before_trim_bytes: u64,
+}
+
+pub struct StitchThreshold {
+    /// The smallest range to use as a piece.
+    pub piece_bytes: u64,
+    /// The growth that stitching must avoid.
+    pub saving_bytes: u64,
+}
+
+/// Moving or growing.
+impl GrowthPolicy {
+    /// What the pool would rather hold than make `moves`, when `allocated` bytes are live.
+    pub fn page_allowance_bytes(&self, config: &Config, allocated: u64, moves: u64) -> u64 {
+        let margin = if moves == 0 { 0.0 } else { self.time.margin(Price::of_moves(moves)) };
+        self.peak_with_margin(allocated, margin.min(config.max_margin.unwrap_or(f64::INFINITY)))
+    }
+
+    /// Takes note of the mapping of a buffer of `bytes`, and pays for it.
+    pub fn note_mapping(&mut self, bytes: u64, moves: u64, grows: bool) {
+        self.spend(Price::of_moves(moves));
+        let (kept_growing, is_next_step) = (self.keeps_growing(bytes), self.is_next_step(bytes));
+        let state = &mut self.pages;
+        state.moves_before_views = state.moves_before_views.saturating_sub(moves);
+        state.moves += moves;
+        state.has_grown |= grows;
+        if kept_growing {
+            state.growing_steps = 0;
+        } else if moves > 0 && bytes != state.last_moved_bytes {
+            (state.last_moved_bytes, state.growing_steps) =
+                (bytes, if is_next_step { state.growing_steps + 1 } else { 0 });
+        }
+    }
+
+    /// Whether holding `reserved` is too near the peak to be worth small savings. A user who caps the margin wants it
+    /// kept, however small they are.
+    pub fn is_near_peak(&self, config: &Config, allocated: u64, reserved: u64) -> bool {
+        let near = self.page_allowance_bytes(config, allocated, 1);
+        let above = reserved.saturating_sub(near);
+        config.max_margin.is_none() && above <= near / NEAR_PEAK_DIVISOR + 2 * least_stitched_bytes(config)
+    }
+
+    /// What is worth a view for a buffer of `bytes`, if growing instead would hold `reserved`.
+    pub fn stitch_threshold(&self, config: &Config, bytes: u64, allocated: u64, reserved: u64) -> StitchThreshold {
+        let (least, saving_bytes) = (least_stitched_bytes(config), (bytes / SLIGHT_DIVISOR).max(1));
+        if self.is_near_peak(config, allocated, reserved) {
+            StitchThreshold {
+                piece_bytes: 2 * least,
+                saving_bytes: if bytes < least { u64::MAX } else { saving_bytes },
+            }
+        } else {
+            StitchThreshold { piece_bytes: config.granule_bytes, saving_bytes }
+        }
+    }
+}
+
+fn least_stitched_bytes(config: &Config) -> u64 {
+    config.granule_bytes * if config.limit_bytes.is_some() { STITCH_FROM_PAGES_IF_LIMITED } else { STITCH_FROM_PAGES }
+}
+
+/// Layout.
+impl GrowthPolicy {
+    /// The largest new page under a buffer of `bytes`.
+    pub fn page_bytes(&self, config: &Config, bytes: u64, allocated: u64) -> u64 {
+        config.page_bytes(bytes, self.peak_bytes.max(allocated))
+    }
+
+    /// Whether small buffers get pages of their own. In the gaps between large ones they waste nothing, but keep those
+    /// gaps from merging, which only moves can make up for. A limit is set to be reached, so there they start in the gaps.
+    pub fn keeps_small_apart(&self, config: &Config) -> bool {
+        let is_roomy = config.limit_bytes.is_none() && config.is_roomy(self.peak_bytes);
+        ((is_roomy && self.pages.moves >= SMALL_APART_FROM_MOVES) || self.is_churning)
+            && !self.was_short
+            && !self.has_reserve
+            && config.max_margin.is_none()
+    }
+
+    fn is_next_step(&self, bytes: u64) -> bool {
+        bytes > self.pages.last_moved_bytes && bytes - self.pages.last_moved_bytes <= bytes / SLIGHT_DIVISOR
+    }
+
+    /// Whether `bytes` replace a buffer that is copied into a longer one again and again, as in `x = cat(x, new)`.
+    pub fn keeps_growing(&self, bytes: u64) -> bool {
+        self.pages.growing_steps >= GROWING_STEPS
+            && self.is_next_step(bytes)
+            && bytes >= self.peak_bytes / SLIGHT_DIVISOR
+    }
+
+    /// The size of every new page, for a pool that is trimmed and grows back again and again.
+    pub fn regrowth_page_bytes(&self, config: &Config, reserved: u64) -> Option<u64> {
+        let is_habit = self.pages.trims > 1 && !self.was_short;
+        is_habit.then(|| config.regrowth_page_bytes(self.pages.peak_before_trim_bytes.max(reserved)))?
+    }
+
+    pub(super) fn pages_after_trim(&self) -> State {
+        let State { trims, peak_before_trim_bytes, has_grown, .. } = self.pages;
+        match has_grown {
+            _ if self.was_short => State::default(),
+            true => {
+                State { trims: trims.saturating_add(1), peak_before_trim_bytes: self.peak_bytes, ..State::default() }
+            }
+            false => State { trims, peak_before_trim_bytes, ..State::default() },
+        }
+    }
+}
+
+/// Views.
+impl GrowthPolicy {
+    /// Whether pages move although they could be aliased. A view leaves the idle memory as scattered as it was, and so
+    /// pays only if it is used again. A move gathers it for good.
+    pub fn prefers_moving(&self) -> bool {
+        self.pages.moves_before_views > 0
+    }
+
+    pub fn has_too_many_unused_views(&self, count: usize, pages: u64) -> bool {
+        let budgets = match self.was_short {
+            _ if self.prefers_moving() => 0,
+            true => VIEW_BUDGETS_IF_SHORT,
+            false => 1,
+        };
+        count > MAX_UNUSED_VIEWS || pages > budgets * BUDGET_MOVES
+    }
+
+    /// Takes note that a view which served only once was pushed out.
+    pub fn note_wasted_view(&mut self) {
+        if self.was_short && !self.prefers_moving() {
+            self.pages.moves_before_views = MOVING_BUDGETS * BUDGET_MOVES;
+        }
+    }
+}
