@@ -27,8 +27,9 @@ const INCOME_NS: u64 = 480;
 const TIGHT_SHARE: f64 = 0.2;
 const MARGIN_SCALE: f64 = 0.08;
 
-/// How many moves a full budget pays for.
+/// How many moves a full budget pays for, and its tight share.
 pub const BUDGET_MOVES: u64 = FULL_NS / MOVE_NS;
+pub const TIGHT_MOVES: u64 = (BUDGET_MOVES as f64 * TIGHT_SHARE) as u64;
 
 /// What something takes the driver, in nanoseconds.
 #[derive(Clone, Copy)]

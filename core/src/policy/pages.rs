@@ -1,6 +1,6 @@
 //! The growth policy on pages: what is worth a move, and how to lay memory out so as to need few.
 
-use super::driver_time::BUDGET_MOVES;
+use super::driver_time::{BUDGET_MOVES, TIGHT_MOVES};
 use super::{Config, GrowthPolicy, Price};
 
 /// A buffer below this many of the smallest pages is never stitched, nor is a range below twice that
@@ -16,6 +16,10 @@ const NEAR_PEAK_DIVISOR: u64 = 64;
 /// This fraction of something is slight. No buffer is stitched to save a slight part of it, and one that keeps growing
 /// by a slight part gets room to do so, unless it is a slight part of the peak. A higher divisor is tighter, and maps more.
 const SLIGHT_DIVISOR: u64 = 32;
+
+/// Once a job has moved more than a budget's tight share, a move must save this fraction of the peak. Many smaller ones
+/// use up the large ranges, and so bring on the next miss. A higher divisor is tighter at first, and maps more.
+const LEAST_SAVING_DIVISOR: u64 = 512;
 
 /// How often in a row a buffer must be slightly longer than the last to count as growing. Fewer stops moving it sooner,
 /// and mistakes more jobs for such a one.
@@ -36,6 +40,7 @@ const MOVING_BUDGETS: u64 = 32;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct State {
+    /// The moves since the last trim.
     moves: u64,
     /// How many more pages move before views are tried again.
     moves_before_views: u64,
@@ -89,7 +94,10 @@ impl GrowthPolicy {
 
     /// What is worth a view for a buffer of `bytes`, if growing instead would hold `reserved`.
     pub fn stitch_threshold(&self, config: &Config, bytes: u64, allocated: u64, reserved: u64) -> StitchThreshold {
-        let (least, saving_bytes) = (least_stitched_bytes(config), (bytes / SLIGHT_DIVISOR).max(1));
+        let is_choosy = self.pages.moves > TIGHT_MOVES && config.max_margin.is_none();
+        let least_saving_bytes = if is_choosy { self.peak_bytes / LEAST_SAVING_DIVISOR } else { 0 };
+        let (least, saving_bytes) =
+            (least_stitched_bytes(config), (bytes / SLIGHT_DIVISOR).max(least_saving_bytes).max(1));
         if self.is_near_peak(config, allocated, reserved) {
             StitchThreshold {
                 piece_bytes: 2 * least,
