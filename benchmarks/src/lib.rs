@@ -1,5 +1,7 @@
 //! What the benchmarks, and the tests of their memory figures, share.
 
+pub mod never_repeat;
+
 use std::fmt::Write;
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -71,12 +73,14 @@ pub struct Setting {
     pub limit_factor: Option<f64>,
     /// How many events each stream's kernels stay behind the host. With `None` there are no kernels.
     pub lag: Option<u64>,
+    /// After how many events the pool is trimmed, again and again.
+    pub trim_every: Option<usize>,
 }
 
 impl Setting {
-    /// No limit and no lag.
+    /// No limit, lag or trims.
     pub fn on(backing: Backing) -> Self {
-        Self { backing, limit_factor: None, lag: None }
+        Self { backing, limit_factor: None, lag: None, trim_every: None }
     }
 }
 
@@ -89,6 +93,34 @@ pub fn pool(backing: Backing) -> Result<Pool> {
     Ok(Pool::builder(Sim::new(80 << 30).device()).backing(backing).build()?)
 }
 
+/// The microseconds that each of the driver's calls took on an H200 with driver 580, at the smallest size. Giving back a
+/// page was not measured, and is priced as making one.
+const PRICES_US: [(&str, f64); 8] = [
+    ("alloc", 40.0),
+    ("free", 41.0),
+    ("create_page", 14.0),
+    ("destroy_page", 14.0),
+    ("map", 37.0),
+    ("unmap", 23.0),
+    ("record_event", 0.26),
+    ("is_event_done", 0.23),
+];
+
+/// What the driver takes on an H200, given how often each call is made.
+pub fn driver_seconds(count: impl Fn(&str) -> u64) -> f64 {
+    PRICES_US.iter().map(|(call, us)| count(call) as f64 * us / 1e6).sum()
+}
+
+fn cuda_calls(sim: &Sim) -> u64 {
+    let calls = ["alloc", "free", "create_page", "destroy_page", "map", "map", "unmap", "reserve", "unreserve"];
+    calls.map(|call| sim.calls_to(call)).iter().sum()
+}
+
+/// The card on which a trace runs: 80 GiB, or twice its peak.
+pub fn card_bytes(trace: &Trace) -> u64 {
+    (2 * trace.peak_requested_bytes()).max(80 << 30)
+}
+
 /// One run through a trace.
 #[derive(Clone, Copy, Debug)]
 pub struct Pass {
@@ -96,19 +128,23 @@ pub struct Pass {
     pub ratio: f64,
     /// Calls that took, mapped or gave back memory, or followed a stream.
     pub driver_calls: u64,
+    /// The calls that CUDA would have had for memory, where mapping a page takes two.
+    pub cuda_calls: u64,
+    /// What the driver's calls would have taken on an H200.
+    pub driver_seconds: f64,
     /// Pages mapped at another address.
     pub moves: u64,
     /// Nanoseconds an event.
     pub event_ns: f64,
 }
 
-/// Runs `trace` through one pool `count` times, on a simulated card of 80 GiB or twice the trace's peak.
+/// Runs `trace` through one pool `count` times, on a simulated card of [`card_bytes`].
 ///
 /// # Errors
 ///
 /// If it runs out of memory, or the simulated driver sees a violation.
 pub fn passes(trace: &Trace, setting: Setting, count: usize) -> Result<Vec<Pass>> {
-    let card = Sim::builder((2 * trace.peak_requested_bytes()).max(80 << 30));
+    let card = Sim::builder(card_bytes(trace));
     let (sim, peak) =
         (setting.lag.into_iter().fold(card, SimBuilder::lag).build(), trace.peak_requested_bytes() as f64);
     let builder = Pool::builder(sim.device()).backing(setting.backing);
@@ -117,11 +153,29 @@ pub fn passes(trace: &Trace, setting: Setting, count: usize) -> Result<Vec<Pass>
     let mut replay = setting.lag.iter().fold(Replay::new(trace, &pool)?, |replay, _| replay.with_kernels(&sim));
     let mut pass = || {
         replay.clear();
-        let (before, start) = (pool.device().stats(), Instant::now());
-        replay.run(|_| {})?;
+        let spent = || (cuda_calls(&sim), driver_seconds(|call| sim.calls_to(call)));
+        let (before, (calls_before, seconds_before), start) = (pool.device().stats(), spent(), Instant::now());
+        let mut trimmed = Ok(());
+        match setting.trim_every {
+            None => replay.run(|_| {})?,
+            Some(every) => replay.run(|index| {
+                if (index + 1) % every == 0 && trimmed.is_ok() {
+                    trimmed = pool.trim();
+                }
+            })?,
+        }
+        trimmed?;
         let (event_ns, after) = (nanoseconds_each(start, trace.steps().len()), pool.device().stats());
         let (driver_calls, moves) = (after.driver_calls - before.driver_calls, after.pages_moved - before.pages_moved);
-        Ok(Pass { ratio: after.peak_reserved_bytes as f64 / peak, driver_calls, moves, event_ns })
+        let (cuda_calls, driver_seconds) = (spent().0 - calls_before, spent().1 - seconds_before);
+        Ok(Pass {
+            ratio: after.peak_reserved_bytes as f64 / peak,
+            driver_calls,
+            cuda_calls,
+            driver_seconds,
+            moves,
+            event_ns,
+        })
     };
     let passes = (0..count).map(|_| pass()).collect();
     sim.violations().into_iter().next().map_or(passes, |violation| Err(violation.into()))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from . import allocators, programs, readings
 from .machine import Device
@@ -19,7 +20,7 @@ class Check:
     seconds: int
     #: It passes by returning, and otherwise raises `Failed` or `Skipped`.
     body: Callable[[Trial, Device], None]
-    #: The program of `examples/` that the bundle must carry for it.
+    #: The program, beside `highwater`, that the bundle must carry for it.
     example: str | None = None
 
     @property
@@ -30,6 +31,14 @@ class Check:
 def kernel(example: str, backend: str, seconds: int = 5) -> Check:
     """An example that takes a device's name, launches kernels and checks their results."""
     return Check(example, backend, seconds, partial(programs.kernel, example), example)
+
+
+def recorded(trace: Path) -> Check:
+    return Check(f"replay/{trace.stem}", "cuda", 10, partial(allocators.compare, trace, allocators.RECORDED))
+
+
+def never_repeating(name: str) -> Check:
+    return Check(f"job/{name}", "cuda", 12, partial(allocators.generate_and_compare, name), allocators.GENERATOR)
 
 
 # The short ones come first, since the later ones may use the time that they leave.
@@ -46,7 +55,8 @@ CHECKS = [
     kernel("paged_kernel", "cuda"),
     kernel("paged_kernel", "opencl"),
     *(Check("check", backend, 25, programs.check) for backend in BACKENDS),
-    *(Check(f"replay/{trace.stem}", "cuda", 12, partial(allocators.compare, trace)) for trace in allocators.traces()),
+    *map(recorded, allocators.traces()),
+    *map(never_repeating, allocators.NEVER_REPEATING),
     *(Check("bench", backend, 20, programs.bench) for backend in BACKENDS),
     # Last, since filling a card is the likeliest way to upset its driver.
     *(Check("suite", backend, 20, programs.suite) for backend in BACKENDS),

@@ -326,6 +326,10 @@ typedef struct HighwaterStats {
   uint64_t leaked_bytes;
   // What was freed while another stream used it, and is not yet known to be free of it.
   uint64_t awaiting_bytes;
+  // The nanoseconds that pools have spent on mapping pages at other addresses.
+  uint64_t move_ns;
+  // The part of move_ns for which a limit or a full device left no choice. More room would save it.
+  uint64_t forced_move_ns;
 } HighwaterStats;
 
 // The bytes of one tag.

@@ -52,6 +52,10 @@ pub struct Stats {
     leaked_bytes: u64,
     /// What was freed while another stream used it, and is not yet known to be free of it.
     awaiting_bytes: u64,
+    /// The nanoseconds that pools have spent on mapping pages at other addresses.
+    move_ns: u64,
+    /// The part of move_ns for which a limit or a full device left no choice. More room would save it.
+    forced_move_ns: u64,
 }
 
 /// The bytes of one tag.
@@ -134,6 +138,8 @@ pub unsafe extern "C" fn highwater_device_stats(device: Option<&Device>, stats: 
             failures: now.failures,
             leaked_bytes: now.leaked_bytes,
             awaiting_bytes: now.awaiting_bytes,
+            move_ns: now.move_ns,
+            forced_move_ns: now.forced_move_ns,
         };
         // SAFETY: the header's rules.
         unsafe { write_struct(stats, "stats", value) }

@@ -81,7 +81,8 @@ pub fn stats<'py>(py: Python<'py>, stats: &Stats) -> Dict<'py> {
     Ok(dict!(py, stats:
         requested_bytes, allocated_bytes, reserved_bytes, idle_bytes, awaiting_bytes,
         peak_requested_bytes, peak_allocated_bytes, peak_reserved_bytes,
-        allocations, frees, driver_calls, retries, failures, pages_moved, eagerly_freed_bytes, leaked_bytes;
+        allocations, frees, driver_calls, retries, failures, pages_moved, move_ns, forced_move_ns,
+        eagerly_freed_bytes, leaked_bytes;
         allocated_by_kind = by_kind(py, stats.allocated_by_kind)?,
         reserved_by_kind = by_kind(py, stats.reserved_by_kind)?,
         external_by_kind = by_kind(py, stats.external_by_kind)?

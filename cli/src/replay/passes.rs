@@ -38,6 +38,8 @@ pub struct Pass {
     pub end_requested_bytes: u64,
     pub end_reserved_bytes: u64,
     pub pages_moved: u64,
+    /// The time of those moves, and the part that more room would save. A simulated device has none.
+    pub move_ns: Option<(u64, u64)>,
     pub driver_calls: u64,
 }
 
@@ -96,6 +98,8 @@ impl<'a> Run<'a> {
                 end_requested_bytes: after.requested_bytes,
                 end_reserved_bytes: after.reserved_bytes,
                 pages_moved: after.pages_moved - before.pages_moved,
+                move_ns: (device.backend() != "sim")
+                    .then(|| (after.move_ns - before.move_ns, after.forced_move_ns - before.forced_move_ns)),
                 driver_calls: after.driver_calls - before.driver_calls,
             });
             if let Err(at) = time {

@@ -1,6 +1,7 @@
 //! What a replay prints.
 
 use highwater::Error;
+use highwater::sim::Sim;
 use highwater::trace::{ReplayError, Step};
 use serde_json::{Value, json};
 
@@ -19,6 +20,8 @@ pub fn json(run: &Run<'_>, verdict: &Verdict) -> Value {
             "end_requested_bytes": pass.end_requested_bytes,
             "end_reserved_bytes": pass.end_reserved_bytes,
             "pages_moved": pass.pages_moved,
+            "move_ns": pass.move_ns.map(|(all, _)| all),
+            "forced_move_ns": pass.move_ns.map(|(_, forced)| forced),
             "driver_calls": pass.driver_calls,
             "ns_per_event": rounded(pass.ns_per_event),
         })
@@ -85,6 +88,7 @@ pub fn text(run: &Run<'_>) -> String {
         ("  in any pass", (!later.is_empty()).then(|| reserved(run.overall_peak_reserved_bytes()))),
         ("driver calls", Some(count(|pass| pass.driver_calls))),
         ("pages moved", Some(count(|pass| pass.pages_moved))),
+        ("  which took", move_time(run)),
         ("a warm event", warm),
         (
             "violations",
@@ -96,6 +100,21 @@ pub fn text(run: &Run<'_>) -> String {
     let rows = rows.into_iter().filter_map(|(name, value)| Some(format!("\n  {name:15} {}", value?)));
     let stopped = if run.failure.is_some() { ", stopped early" } else { "" };
     format!("{} events on {}{stopped}{}", run.trace.steps().len(), setting(run), rows.collect::<String>())
+}
+
+/// What the moves of all passes took, unless that rounds to nothing.
+fn move_time(run: &Run<'_>) -> Option<String> {
+    let seconds = |of: fn(&Pass) -> Option<u64>| {
+        let seconds = run.passes.iter().map(of).sum::<Option<u64>>()? as f64 / 1e9;
+        (seconds >= 0.005).then_some(seconds)
+    };
+    if run.passes[0].move_ns.is_none() {
+        let priced = seconds(|pass| Some(pass.pages_moved * Sim::MOVE_NS))?;
+        return Some(format!("about {priced:.2} s, at an H200's price"));
+    }
+    let (all, forced) = (seconds(|pass| Some(pass.move_ns?.0))?, seconds(|pass| Some(pass.move_ns?.1)));
+    let saving = forced.map(|forced| format!(", of which more room would save {forced:.2} s"));
+    Some(format!("{all:.2} s{}", saving.unwrap_or_default()))
 }
 
 /// The library's report, and the row or the event.

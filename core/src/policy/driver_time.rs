@@ -11,7 +11,7 @@
 //! misses are rare enough for its income. The prices are fixed, and no clock is read, so `will_fit` can foresee each choice.
 
 /// What it takes an H200 to map a page and to unmap it again, whatever the page's size.
-const MOVE_NS: u64 = 60_000;
+pub const MOVE_NS: u64 = 60_000;
 
 /// What a block costs for each MiB. Vulkan takes half of this to allocate one on that card, and a free is priced the same.
 const BLOCK_MIB_NS: u64 = 40_000;
@@ -26,10 +26,6 @@ const INCOME_NS: u64 = 480;
 /// a lower scale holds less memory, and leaves less time for the job's worst moments.
 const TIGHT_SHARE: f64 = 0.2;
 const MARGIN_SCALE: f64 = 0.08;
-
-/// How many moves a full budget pays for, and its tight share.
-pub const BUDGET_MOVES: u64 = FULL_NS / MOVE_NS;
-pub const TIGHT_MOVES: u64 = (BUDGET_MOVES as f64 * TIGHT_SHARE) as u64;
 
 /// What something takes the driver, in nanoseconds.
 #[derive(Clone, Copy)]
@@ -54,6 +50,16 @@ pub struct DriverTime {
 }
 
 impl DriverTime {
+    /// How many moves a full budget pays for.
+    pub fn full_moves() -> u64 {
+        FULL_NS / MOVE_NS
+    }
+
+    /// How many of those are made before there is any margin.
+    pub fn tight_moves() -> u64 {
+        (Self::full_moves() as f64 * TIGHT_SHARE) as u64
+    }
+
     #[inline]
     pub fn note_allocation(&mut self) {
         self.allocations += 1;

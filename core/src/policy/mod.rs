@@ -9,6 +9,7 @@ mod driver_time;
 mod pages;
 mod sizes;
 
+pub use driver_time::MOVE_NS;
 pub use sizes::{Config, Part};
 
 use driver_time::{DriverTime, Price};
@@ -37,9 +38,9 @@ pub const OPTIONAL_TRANSFERS: u32 = 16;
 /// often beside such threads, and takes longer to fail.
 pub const MAX_WAITS: u32 = 3;
 
-/// Beside busy streams, a buffer of this many of the smallest pages is stitched from its stream's own ranges
-/// before it takes a shared one. Lower is tighter, and makes more views.
-pub const OWN_FIRST_FROM_PAGES: u64 = 8;
+/// This fraction of something is slight: not worth a move to save, nor a worry if it is wasted. A higher divisor is
+/// tighter, and calls the driver more.
+const SLIGHT_DIVISOR: u64 = 32;
 
 /// Streams put their idle pages together when the live bytes have fallen to this fraction. A lower divisor
 /// packs closer, and records more events.

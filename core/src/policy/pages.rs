@@ -1,7 +1,6 @@
 //! The growth policy on pages: what is worth a move, and how to lay memory out so as to need few.
 
-use super::driver_time::{BUDGET_MOVES, TIGHT_MOVES};
-use super::{Config, GrowthPolicy, Price};
+use super::{Config, DriverTime, GrowthPolicy, Price, SLIGHT_DIVISOR};
 
 /// A buffer below this many of the smallest pages is never stitched, nor is a range below twice that
 /// used as a piece, while the pool is near its peak. Lower is tighter, and makes more views.
@@ -12,10 +11,6 @@ const STITCH_FROM_PAGES_IF_LIMITED: u64 = 4;
 /// The pool is near its peak until it is this fraction above its margin. A higher divisor is tighter on workloads of small
 /// buffers, and makes more views.
 const NEAR_PEAK_DIVISOR: u64 = 64;
-
-/// This fraction of something is slight. No buffer is stitched to save a slight part of it, and one that keeps growing
-/// by a slight part gets room to do so, unless it is a slight part of the peak. A higher divisor is tighter, and maps more.
-const SLIGHT_DIVISOR: u64 = 32;
 
 /// Once a job has moved more than a budget's tight share, a move must save this fraction of the peak. Many smaller ones
 /// use up the large ranges, and so bring on the next miss. A higher divisor is tighter at first, and maps more.
@@ -92,9 +87,15 @@ impl GrowthPolicy {
         config.max_margin.is_none() && above <= near / NEAR_PEAK_DIVISOR + 2 * least_stitched_bytes(config)
     }
 
+    /// Whether a buffer is large enough to be stitched at any time.
+    #[inline]
+    pub fn is_worth_stitching(config: &Config, bytes: u64) -> bool {
+        bytes >= 2 * least_stitched_bytes(config)
+    }
+
     /// What is worth a view for a buffer of `bytes`, if growing instead would hold `reserved`.
     pub fn stitch_threshold(&self, config: &Config, bytes: u64, allocated: u64, reserved: u64) -> StitchThreshold {
-        let is_choosy = self.pages.moves > TIGHT_MOVES && config.max_margin.is_none();
+        let is_choosy = self.pages.moves > DriverTime::tight_moves() && config.max_margin.is_none();
         let least_saving_bytes = if is_choosy { self.peak_bytes / LEAST_SAVING_DIVISOR } else { 0 };
         let (least, saving_bytes) =
             (least_stitched_bytes(config), (bytes / SLIGHT_DIVISOR).max(least_saving_bytes).max(1));
@@ -173,13 +174,13 @@ impl GrowthPolicy {
             true => VIEW_BUDGETS_IF_SHORT,
             false => 1,
         };
-        count > MAX_UNUSED_VIEWS || pages > budgets * BUDGET_MOVES
+        count > MAX_UNUSED_VIEWS || pages > budgets * DriverTime::full_moves()
     }
 
     /// Takes note that a view which served only once was pushed out.
     pub fn note_wasted_view(&mut self) {
         if self.was_short && !self.prefers_moving() {
-            self.pages.moves_before_views = MOVING_BUDGETS * BUDGET_MOVES;
+            self.pages.moves_before_views = MOVING_BUDGETS * DriverTime::full_moves();
         }
     }
 }

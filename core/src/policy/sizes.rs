@@ -1,5 +1,6 @@
 //! The sizes of a pool's blocks, pages and address ranges.
 
+use super::SLIGHT_DIVISOR;
 use crate::types::Backing;
 
 const MIB: u64 = 1 << 20;
@@ -22,10 +23,6 @@ const PAGES_PER_BUFFER_IF_ROOMY: u64 = 4;
 /// so. A lower divisor maps less, and fails sooner if the job goes on to fill the device.
 const ROOMY_DIVISOR: u64 = 3;
 
-/// The fewest pages that fill the room above the peak, in a pool that keeps growing back. More fails later if the job
-/// then grows, and calls the driver more.
-const REGROWTH_PAGES_PER_ROOM: u64 = 32;
-
 /// The addresses reserved for each byte of the ceiling, and the fraction of it that is tried next.
 /// More keeps pages adjacent for longer, and leaves fewer addresses to the rest of the process.
 const ADDRESSES_PER_BYTE: u64 = 4;
@@ -39,10 +36,6 @@ const BLOCKS_PER_CEILING: u64 = 64;
 /// Buffers up to this size share blocks of twice it. Larger keeps more of them from pinning large
 /// blocks, and wastes more at the end of each small one.
 const SMALL_BYTES: u64 = MIB;
-
-/// A new persistent block is this fraction of those before it, and wastes at most this fraction of
-/// itself on buffers of one size. A higher divisor wastes less, and calls the driver more.
-const PERSISTENT_DIVISOR: u64 = 32;
 
 /// A paged cache's slab grows to this many times its usual size, so as to leave no more than this fraction of its block
 /// unused. More wastes less on rounding, and more on slabs that are nearly empty.
@@ -127,10 +120,10 @@ impl Config {
     }
 
     /// The page for a pool that grows back to `peak_bytes`, unless pages are to be small. Large ones strand some memory,
-    /// which does no harm where there is room.
+    /// which does no harm while each is a slight part of the room.
     pub fn regrowth_page_bytes(&self, peak_bytes: u64) -> Option<u64> {
         let room = self.ceiling_bytes.saturating_sub(peak_bytes);
-        let bytes = power_of_two_below((room / REGROWTH_PAGES_PER_ROOM).min(peak_bytes).min(MAX_PAGE_BYTES));
+        let bytes = power_of_two_below((room / SLIGHT_DIVISOR).min(peak_bytes).min(MAX_PAGE_BYTES));
         (self.can_mix_sizes && self.max_margin.is_none() && bytes > self.granule_bytes).then_some(bytes)
     }
 
@@ -185,15 +178,15 @@ impl Config {
                 self.rounded_block_bytes(self.unit_bytes)
             }
             Part::Common | Part::Small => holding(bytes),
-            Part::Persistent if bytes > self.unit_bytes / 2 && holding(bytes) - bytes <= bytes / PERSISTENT_DIVISOR => {
+            Part::Persistent if bytes > self.unit_bytes / 2 && holding(bytes) - bytes <= bytes / SLIGHT_DIVISOR => {
                 holding(bytes)
             }
-            // A model's layers repeat their sizes, so a block holds a whole number of such buffers.
+            // A model's layers repeat their sizes, so a block holds a whole number of such buffers, with slight waste. It
+            // is a slight part of the blocks before it.
             Part::Persistent => {
-                let least = (persistent_bytes / PERSISTENT_DIVISOR / bytes).max(1);
+                let least = (persistent_bytes / SLIGHT_DIVISOR / bytes).max(1);
                 let blocks = (least..=least + self.unit_bytes / bytes).map(|count| holding(count * bytes));
-                let mut snug =
-                    blocks.take(super::MISS_LOOK).filter(|block| block % bytes <= block / PERSISTENT_DIVISOR);
+                let mut snug = blocks.take(super::MISS_LOOK).filter(|block| block % bytes <= block / SLIGHT_DIVISOR);
                 snug.next().unwrap_or_else(|| holding(least * bytes))
             }
         }

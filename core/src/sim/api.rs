@@ -30,6 +30,7 @@ impl SimApi {
     fn enter(&self, call: &'static str) -> DriverResult<MutexGuard<'_, Card>> {
         let mut card = lock(&self.shared.card);
         card.calls += 1;
+        *card.calls_by_name.entry(call).or_default() += 1;
         let (failing, kind) = &card.fault;
         if failing.contains(&(card.calls - 1)) {
             Err(DriverError::new(*kind, call, "a simulated fault"))

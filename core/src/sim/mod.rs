@@ -140,6 +140,10 @@ pub struct Sim {
 }
 
 impl Sim {
+    /// The nanoseconds at which pools price each of their [moves](crate::Stats::pages_moved), as measured on an H200. A
+    /// simulated move takes next to none.
+    pub const MOVE_NS: u64 = crate::policy::MOVE_NS;
+
     /// A device of `capacity_bytes`, with page mapping and no caps.
     pub fn new(capacity_bytes: u64) -> Self {
         Self::builder(capacity_bytes).build()
@@ -206,7 +210,19 @@ impl Sim {
         self.card().calls
     }
 
-    /// Lets `skip` of those calls pass, and makes the next `count` fail with `kind` and do nothing.
+    /// How many of those were to one method of a backend, such as `alloc`, `create_page`, `map` or `record_event`.
+    ///
+    /// ```
+    /// let sim = highwater::sim::Sim::new(1 << 30);
+    /// let _buffer = sim.device().alloc(4096)?;
+    /// assert_eq!((sim.calls_to("alloc"), sim.calls_to("free")), (1, 0));
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
+    pub fn calls_to(&self, method: &str) -> u64 {
+        self.card().calls_by_name.get(method).copied().unwrap_or(0)
+    }
+
+    /// Lets `skip` of the driver's calls pass, and makes the next `count` fail with `kind` and do nothing.
     /// Replaces any earlier request.
     pub fn fail_calls(&self, skip: u64, count: u64, kind: DriverErrorKind) {
         let card = &mut *self.card();

@@ -13,6 +13,7 @@ mod layers;
 mod ledger;
 mod mixed;
 mod model;
+mod moves;
 mod owners;
 mod paged;
 mod pages;

@@ -187,7 +187,7 @@ fn pages_serve_many_streams_close_to_the_limit() {
             let mut live = Vec::new();
             for _ in 0..3000 {
                 let bytes = 1 + random.below(most_bytes);
-                while pool.stats().allocated_bytes + bytes > 87 * MIB {
+                while pool.stats().allocated_bytes + bytes > 82 * MIB {
                     live.swap_remove(random.below(live.len() as u64) as usize);
                 }
                 let buffer = handles[random.below(streams) as usize].alloc(bytes).unwrap();

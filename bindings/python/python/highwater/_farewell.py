@@ -32,6 +32,7 @@ class Farewell(NamedTuple):
             part += f" and {_size(stats['peak_reserved_bytes'])} reserved"
             if (limit := pool.memory_stats()["limit_bytes"]) is not None:
                 part += f", under a limit of {_size(limit)}"
+            part += _moves(stats["move_ns"], stats["forced_move_ns"])
             if self.page is not None and device in histories:
                 part += self._write(Path(self.page), histories[device], device, is_first=not parts)
             parts.append(part)
@@ -69,6 +70,13 @@ def _is_data_loader_worker() -> bool:
     processes = sys.modules.get("multiprocessing")
     target = getattr(processes.current_process(), "_target", None) if processes else None
     return str(getattr(target, "__module__", "")).startswith("torch.utils.data.")
+
+
+def _moves(move_ns: int, forced_move_ns: int) -> str:
+    """The words for the time that went into moves, unless it rounds to nothing."""
+    total, forced = (round(ns / 1e9, 2) for ns in (move_ns, forced_move_ns))
+    words = f", and spent {total:.2f} s moving pages" if total else ""
+    return words + (f", of which more room would save {forced:.2f} s" if forced else "")
 
 
 def _size(nbytes: int) -> str:

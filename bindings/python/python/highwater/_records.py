@@ -105,6 +105,8 @@ class Stats(TypedDict):
     retries: int
     failures: int
     pages_moved: int
+    move_ns: int
+    forced_move_ns: int
     eagerly_freed_bytes: int
     leaked_bytes: int
 

@@ -2,7 +2,7 @@
 
 use super::{ArenaId, Owner};
 use crate::heap::{Heap, Slice};
-use crate::policy::{OWN_FIRST_FROM_PAGES, REGROUP_DIVISOR};
+use crate::policy::{GrowthPolicy, REGROUP_DIVISOR};
 use crate::tlsf::{Class, ListId, NodeId};
 use crate::types::Backing;
 
@@ -94,7 +94,7 @@ impl Heap {
     /// Whether a stream must use up its own ranges for `bytes` before it takes from the shared ones. A busy
     /// stream keeps what it takes, so it would otherwise hold more than it ever used at once.
     pub fn stitches_own_first(&self, bytes: u64) -> bool {
-        self.arenas.is_contended && self.config.can_alias && bytes >= OWN_FIRST_FROM_PAGES * self.config.granule_bytes
+        self.arenas.is_contended && self.config.can_alias && GrowthPolicy::is_worth_stitching(&self.config, bytes)
     }
 
     /// Takes note of a wait for every stream, by a miss that will bring the allocated bytes to `allocated`.
