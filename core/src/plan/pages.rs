@@ -140,7 +140,7 @@ fn place(heap: &Heap, miss: &Miss, mut mapping: Mapping, is_short: bool) -> Step
     let (config, reserved) = (heap.config(), heap.usage().reserved_bytes + mapping.growth_bytes);
     let moved_bytes = mapping.moved.iter().map(Slice::bytes).sum::<u64>();
     let room_bytes = mapping.hole.map_or(0, |hole| hole.bytes());
-    if let Some(page_bytes) = heap.policy.regrowth_page_bytes(config, reserved).filter(|_| !is_short) {
+    if let Some(page_bytes) = heap.policy.rounding_page_bytes(config, miss.bytes, reserved).filter(|_| !is_short) {
         let rounded = mapping.growth_bytes.next_multiple_of(page_bytes);
         mapping.page_bytes = mapping.page_bytes.max(page_bytes);
         if moved_bytes + rounded <= room_bytes && miss.can_grow(heap, rounded) {

@@ -42,6 +42,7 @@ pub(super) struct State {
     /// The last buffer for which pages were moved, and how many before it were each slightly shorter than the next.
     last_moved_bytes: u64,
     growing_steps: u32,
+    has_kept_growing: bool,
     /// Whether the pool has grown since the last trim, and how many trims in a row have followed growth.
     has_grown: bool,
     trims: u32,
@@ -72,7 +73,7 @@ impl GrowthPolicy {
         state.moves += moves;
         state.has_grown |= grows;
         if kept_growing {
-            state.growing_steps = 0;
+            (state.growing_steps, state.has_kept_growing) = (0, true);
         } else if moves > 0 && bytes != state.last_moved_bytes {
             (state.last_moved_bytes, state.growing_steps) =
                 (bytes, if is_next_step { state.growing_steps + 1 } else { 0 });
@@ -142,10 +143,16 @@ impl GrowthPolicy {
             && bytes >= self.peak_bytes / SLIGHT_DIVISOR
     }
 
-    /// The size of every new page, for a pool that is trimmed and grows back again and again.
-    pub fn regrowth_page_bytes(&self, config: &Config, reserved: u64) -> Option<u64> {
-        let is_habit = self.pages.trims > 1 && !self.was_short;
-        is_habit.then(|| config.regrowth_page_bytes(self.pages.peak_before_trim_bytes.max(reserved)))?
+    /// The page to which growth for a buffer of `bytes` is rounded up, where the pool is sure to go on growing: back after
+    /// its usual trim, or under a buffer that keeps growing.
+    pub fn rounding_page_bytes(&self, config: &Config, bytes: u64, reserved: u64) -> Option<u64> {
+        let State { trims, peak_before_trim_bytes, has_kept_growing, .. } = self.pages;
+        match trims > 1 {
+            _ if self.was_short => None,
+            true => config.large_page_bytes(u64::MAX, peak_before_trim_bytes.max(reserved)),
+            false if has_kept_growing => config.large_page_bytes(bytes, reserved),
+            false => None,
+        }
     }
 
     pub(super) fn pages_after_trim(&self) -> State {

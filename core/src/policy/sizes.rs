@@ -119,12 +119,13 @@ impl Config {
         power_of_two_below(most).clamp(self.granule_bytes, self.unit_bytes)
     }
 
-    /// The page for a pool that grows back to `peak_bytes`, unless pages are to be small. Large ones strand some memory,
-    /// which does no harm while each is a slight part of the room.
-    pub fn regrowth_page_bytes(&self, peak_bytes: u64) -> Option<u64> {
+    /// The page for a buffer of `bytes` in a pool that will grow to `peak_bytes` or more, unless pages are to be small.
+    /// Large ones strand some memory, which does no harm while each is a slight part of the room.
+    pub fn large_page_bytes(&self, bytes: u64, peak_bytes: u64) -> Option<u64> {
         let room = self.ceiling_bytes.saturating_sub(peak_bytes);
-        let bytes = power_of_two_below((room / SLIGHT_DIVISOR).min(peak_bytes).min(MAX_PAGE_BYTES));
-        (self.can_mix_sizes && self.max_margin.is_none() && bytes > self.granule_bytes).then_some(bytes)
+        let most = (bytes / PAGES_PER_BUFFER).min(room / SLIGHT_DIVISOR).min(peak_bytes).min(MAX_PAGE_BYTES);
+        let page = power_of_two_below(most);
+        (self.can_mix_sizes && self.max_margin.is_none() && page > self.granule_bytes).then_some(page)
     }
 
     /// Pages of up to `page_bytes` that add up to `growth_bytes`. The last are small, so that large pages round nothing up.

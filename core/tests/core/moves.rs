@@ -154,6 +154,7 @@ fn a_buffer_that_keeps_being_copied_into_a_longer_one_grows_in_place() {
             sim.device().stats()
         });
         assert!(early.pages_moved < 3000 && late.pages_moved == early.pages_moved, "{early:?} {late:?}");
+        assert!(late.driver_calls - early.driver_calls < 2000, "{early:?} {late:?}");
         assert!(late.peak_reserved_bytes < late.peak_allocated_bytes / 100 * 103, "{late:?}");
     }
 }
