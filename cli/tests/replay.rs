@@ -127,6 +127,15 @@ fn under_a_limit_pages_move() {
 }
 
 #[test]
+fn moves_on_a_simulated_card_are_priced_and_not_timed() {
+    let gaps = "allocate,1,1073741824\nallocate,2,1\nallocate,3,1073741824\nallocate,4,1\nfree,1,\nfree,3,\n";
+    let folder = Folder::with(format!("Action,Pointer,Size\n{gaps}allocate,5,2000000000"));
+    let pass = &folder.json("--limit 2100MiB")["passes"][0];
+    assert_eq!((number(&pass["pages_moved"]), &pass["move_ns"]), (954, &Value::Null));
+    assert!(folder.replay("--limit 2100MiB").stdout.contains("which took    about 0.06 s, at an H200's price"));
+}
+
+#[test]
 fn the_default_device_grows_with_the_trace_and_a_named_size_does_not() {
     let folder = Folder::with("Action,Pointer,Size\nallocate,1,500000000000\n");
     assert_eq!(folder.json("")["peak_requested_bytes"], 500_000_000_000u64);

@@ -95,9 +95,9 @@ impl PoolBuilder {
 
     /// Caps how far above its peak a pool on pages grows while it has idle pages to use, as a fraction of that peak.
     ///
-    /// By default that margin widens when keeping it takes many driver calls, so that a workload which repeats stops
-    /// making them. A low cap holds less memory, and goes on mapping pages. With any cap the pool also moves
-    /// smaller pieces, and uses finer pages where the device has them, as the CPU does.
+    /// By default that margin widens as the pool spends its budget for moving pages, so that moves cost a job little time.
+    /// A cap is kept whatever they cost. With any cap the pool also moves smaller pieces, and uses finer pages where
+    /// the device has them, as the CPU does.
     ///
     /// ```
     /// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
