@@ -72,10 +72,12 @@ impl Source {
             self.create_pages(growth_bytes, page_bytes, &mut new).inspect_err(|_| self.release_claimed(moved));
         let start = Instant::now();
         let are_in_use = created.is_ok() && self.with(|heap, _| moved.iter().any(|&id| !heap.is_finished(id)));
-        let mut result = created.and_then(|()| match are_in_use {
-            true => Ok(self.with(|heap, _| loose.extend(moved.iter().map(|&id| Loose::at(heap, id))))),
-            false => Ok(self.unmap_pages(moved, &mut loose)?),
-        });
+        let mut result = created;
+        if are_in_use {
+            self.with(|heap, _| loose.extend(moved.iter().map(|&id| Loose::at(heap, id))));
+        } else if result.is_ok() {
+            result = self.unmap_pages(moved, &mut loose).map_err(Refusal::from);
+        }
         loose.append(&mut new);
 
         let (mut at, mut landed) = (self.with(|heap, _| heap.span(hole)), 0);
