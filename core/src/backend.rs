@@ -136,6 +136,26 @@ pub fn inspect<T>(buffer: &Buffer, look: impl FnOnce(&Lease<'_>) -> Result<T>) -
     look(&buffer.lend(0..0, Stay::Copy)?)
 }
 
+/// Gives a buffer of a pool on pages the length `len`, and needs room for only the longer of the two, as `realloc` does.
+/// Returns where it then lies.
+///
+/// It shrinks in place. To grow, it moves once to addresses of its own, and is then [growable](crate::Pool::growable) to
+/// `max_bytes`. For that, `carry` is given the new span, whose pages are new, and the old one. It must bring the bytes
+/// over, and may give up the old memory as it goes.
+///
+/// # Errors
+///
+/// [`Error::Unsupported`] for any other buffer, or those of [`Buffer::resize`]. The buffer is then as it was.
+///
+/// # Safety
+///
+/// The device's work is over when its call returns, and no view maps its pages. All of the buffer is committed.
+/// `carry` does not panic, and calls no pool.
+#[track_caller]
+pub unsafe fn refit(buffer: &mut Buffer, len: u64, max_bytes: u64, carry: impl FnMut(Span, Span)) -> Result<Span> {
+    buffer.refit(len, max_bytes, carry)
+}
+
 /// The backend's handle for `stream`.
 pub fn raw_stream(stream: &Stream) -> RawStream {
     stream.raw()

@@ -43,10 +43,10 @@ fn unwritten_counts_beside_the_heap(devices: &[Device]) {
 fn overcommitting_starves_no_other(devices: &[Device]) {
     let (cpu, total) = (&devices[0], devices[0].memory().unwrap().total_bytes);
     let pool = Pool::builder(cpu).overcommit(true).build().unwrap();
-    assert_eq!(pool.will_fit(&[total - 8 * MIB]), Fit::Yes);
-    let _sparse = pool.alloc(total - 8 * MIB).unwrap();
+    assert!(matches!(pool.will_fit(&[total - 8 * MIB]), Fit::No { .. }));
+    let _sparse = [(); 3].map(|()| pool.alloc(total - 8 * MIB).unwrap());
     assert!(cpu.alloc(64 * MIB).is_ok());
-    assert!(pool.alloc(64 * MIB).is_err_and(|error| error.to_string().contains("too small for that")));
+    assert_eq!(pool.will_fit(&[64 * MIB]), Fit::Yes);
 }
 
 fn own_buffers_are_blamed(devices: &[Device]) {

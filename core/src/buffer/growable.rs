@@ -204,7 +204,7 @@ impl Buffer {
         self.enter(Stay::Copy).map(|_| growth)
     }
 
-    fn set_len(&mut self, len: u64) {
+    pub(super) fn set_len(&mut self, len: u64) {
         if std::mem::replace(&mut self.span.len, len) != len {
             self.drop_attachments();
         }

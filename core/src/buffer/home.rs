@@ -13,6 +13,7 @@ use crate::device::Stream;
 use crate::execute::{Allocation, Executor, Failure, Pausable};
 use crate::heap::{ArenaId, Owner};
 use crate::ledger::{Holder, Ledger, TagId};
+use crate::policy::Part;
 use crate::sync::{Birthplace, Guard, LockedBy};
 use crate::types::Result;
 
@@ -62,6 +63,12 @@ impl Home {
             Origin::Split(whole) => whole.home.executor(),
             Origin::Driver | Origin::Adopted => None,
         }
+    }
+
+    /// The heap of a pool's own buffers, and their owner in its common part.
+    pub(super) fn pool(&self) -> Option<(&Arc<Executor>, Owner)> {
+        let Origin::Pool(Pooled { executor, arena, .. }) = &self.origin else { return None };
+        Some((executor, Owner { arena: *arena, part: Part::Common }))
     }
 
     pub(super) fn pausable(&self) -> Option<&Pausable> {

@@ -121,6 +121,7 @@ impl Buffer {
     }
 
     /// Where it lies, if that holds for as long as it is borrowed, and all of it has memory.
+    #[inline]
     pub(crate) fn fixed_span(&self) -> Option<Span> {
         let is_whole = !self.is_slab() && self.growth().is_none_or(|growth| growth.holds(0..self.len()));
         self.is_unused_at_home.store(false, Ordering::Relaxed);

@@ -8,6 +8,7 @@ mod lease;
 mod moving;
 mod order;
 mod ranges;
+mod refit;
 mod slab;
 mod split;
 mod staging;
@@ -161,10 +162,13 @@ impl Buffer {
     /// ```
     #[allow(unsafe_code)]
     pub fn address(&self) -> Option<u64> {
-        let lease = self.lend(0..0, Stay::Copy).ok()?;
-        let span = lease.span()?;
-        // SAFETY: the lease keeps the allocation alive.
-        Some(unsafe { self.device().api().ok()?.address(span.allocation) }? + span.offset)
+        // SAFETY: the buffer or the lease keeps the allocation alive.
+        let of = |span: Span| Some(unsafe { self.device().api().ok()?.address(span.allocation) }? + span.offset);
+        // A lease would take as long as a warm allocation.
+        match self.fixed_span() {
+            Some(span) => of(span),
+            None => of(self.lend(0..0, Stay::Copy).ok()?.span()?),
+        }
     }
 
     pub(crate) fn extras(&self) -> &Extras {

@@ -61,6 +61,10 @@ pub unsafe trait DeviceApi: Any + Send + Sync {
     /// Gives an allocation of `bytes` back. The handle is spent even if this fails.
     unsafe fn free(&self, allocation: RawAllocation, bytes: u64) -> DriverResult<()>;
 
+    /// On a device that [overcommits](Properties::overcommits), may take the memory from behind `span`, which no work
+    /// uses. The span stays valid, with unspecified values.
+    unsafe fn discard(&self, _span: Span) {}
+
     /// Copies `src` to the device after the stream's earlier work, and waits for the copy.
     unsafe fn write(&self, stream: RawStream, dst: Span, src: &[u8]) -> DriverResult<()>;
 

@@ -16,7 +16,7 @@ use crate::types::{Backing, DriverErrorKind, Error, Result};
 /// A range of addresses whose pages come and go.
 #[derive(Clone, Copy)]
 pub(crate) struct Reservation {
-    id: GrowableId,
+    pub(super) id: GrowableId,
     pub allocation: RawAllocation,
     pub page_bytes: u64,
 }

@@ -6,6 +6,7 @@ mod growable;
 mod miss;
 mod pause;
 mod pressure;
+mod refit;
 mod reserve;
 mod trim;
 
@@ -17,6 +18,7 @@ pub(crate) use growable::Reservation;
 pub(crate) use miss::Failure;
 pub(crate) use pause::Pausable;
 pub(crate) use pressure::{Need, OnPressure};
+pub(crate) use refit::Former;
 
 use crate::device::{Device, Stream};
 use crate::driver::Span;

@@ -12,8 +12,33 @@ impl Executor {
     pub fn trim_for(&self, asker: ArenaId) -> Result<()> {
         let released = self.unmap_released(true).and(self.release_idle(asker, true));
         self.source.with(|heap, _| heap.policy.note_trim(heap.usage().allocated_bytes));
+        self.discard_stranded();
         self.publish();
         released
+    }
+
+    /// Gives back what takes no wait, but for `kept_bytes` of whole pages or blocks. Returns how much of that it kept.
+    pub fn trim_to(&self, kept_bytes: u64) -> Result<u64> {
+        let spare_bytes = self.spare_bytes();
+        let released = match (spare_bytes.saturating_sub(kept_bytes), self.page_bytes()) {
+            (0, _) => Ok(()),
+            _ if kept_bytes == 0 => self.release_spare(),
+            (excess_bytes, None) => self.release_blocks(excess_bytes).map(drop),
+            (excess_bytes, Some(_)) => {
+                let _miss = lock(&self.budget.miss);
+                self.source.release_views().and(self.source.release_pages(excess_bytes)).map(drop)
+            }
+        };
+        self.discard_stranded();
+        self.publish();
+        released.map(|()| spare_bytes.min(kept_bytes))
+    }
+
+    fn discard_stranded(&self) {
+        let _miss = lock(&self.budget.miss);
+        if self.source.with(|heap, _| !heap.is_frozen() && !heap.policy.has_reserve()) {
+            self.source.discard_stranded();
+        }
     }
 
     /// Whether the heap gives idle memory to other pools now.
@@ -74,6 +99,8 @@ impl Executor {
     fn release_blocks(&self, bytes: u64) -> Result<u64> {
         let (blocks, released) = self.source.with(|heap, ledger| {
             heap.refresh();
+            // A pause may have come since the caller looked, and gives the blocks back itself.
+            let bytes = if heap.is_frozen() { 0 } else { bytes };
             let (chosen, before) =
                 (crate::plan::choose_idle_blocks(heap, bytes, usize::MAX), heap.usage().reserved_bytes);
             (Source::forget_blocks(heap, ledger, chosen), before - heap.usage().reserved_bytes)

@@ -13,6 +13,7 @@ mod copy;
 mod growables;
 mod pages;
 mod pause;
+mod refit;
 mod survey;
 mod views;
 

@@ -42,14 +42,18 @@ impl Heap {
         self.idle_ranges().filter(|&id| !is_idle(&self.tlsf[id].neighbours()[0])).map(releasable).sum()
     }
 
-    /// What could go back to the driver with no wait.
-    pub fn finished_bytes(&self) -> u64 {
-        let whole = |id: NodeId| match self.config.backing {
+    /// What the whole pages or the whole block of an idle range take.
+    pub(super) fn whole_bytes(&self, id: NodeId) -> u64 {
+        match self.config.backing {
             Backing::Pages => self.whole_pages(id).map_or(0, |slice| slice.bytes()),
             Backing::Blocks if self.tlsf[id].is_whole_segment() => self.tlsf[id].bytes,
             Backing::Blocks => 0,
-        };
-        let in_ranges: u64 = self.idle_ranges().filter(|&id| self.is_finished(id)).map(whole).sum();
+        }
+    }
+
+    /// What could go back to the driver with no wait.
+    pub fn finished_bytes(&self) -> u64 {
+        let in_ranges: u64 = self.idle_ranges().filter(|&id| self.is_finished(id)).map(|id| self.whole_bytes(id)).sum();
         in_ranges + self.usage.released_bytes - self.usage.released_awaiting_bytes
     }
 

@@ -28,6 +28,9 @@ const ROOMY_DIVISOR: u64 = 3;
 const ADDRESSES_PER_BYTE: u64 = 4;
 const SCARCE_ADDRESSES_DIVISOR: u64 = 64;
 
+/// A pool that may overcommit holds up to this many times the device's total. It bounds the number of pages.
+const OVERCOMMIT_FACTOR: u64 = 64;
+
 /// The block that buffers of up to half of it share, and the fewest of those that fill the ceiling.
 /// Larger calls the driver less, and strands more.
 const BLOCK_BYTES: u64 = 20 * MIB;
@@ -59,7 +62,7 @@ pub struct Config {
     pub total_bytes: u64,
     /// The pool's limit, less what its other heaps hold.
     pub limit_bytes: Option<u64>,
-    /// The limit, or the device's total if that is lower.
+    /// The limit, or if that is lower the device's total, which a pool that may overcommit can pass.
     pub ceiling_bytes: u64,
     /// The largest page, or the block that buffers of up to half of it share.
     pub unit_bytes: u64,
@@ -88,8 +91,17 @@ impl Config {
     pub fn with_limit(self, limit_bytes: Option<u64>, others_bytes: u64) -> Self {
         let unit = if self.backing == Backing::Pages { self.granule_bytes } else { 1 };
         let left = |bytes: u64| bytes.saturating_sub(others_bytes) / unit * unit;
-        let ceiling_bytes = left(limit_bytes.unwrap_or(u64::MAX).min(self.total_bytes));
+        let ceiling_bytes = left(limit_bytes.unwrap_or(u64::MAX).min(self.most_bytes()));
         Self { limit_bytes: limit_bytes.map(left), ceiling_bytes, ..self }
+    }
+
+    /// The ceiling without a limit.
+    fn most_bytes(&self) -> u64 {
+        if self.may_overcommit {
+            self.total_bytes.saturating_mul(OVERCOMMIT_FACTOR).min(1 << 60)
+        } else {
+            self.total_bytes
+        }
     }
 
     pub fn default_unit_bytes(backing: Backing, ceiling: u64, is_limited: bool) -> u64 {
@@ -139,7 +151,8 @@ impl Config {
 
     /// The address ranges to try, in turn, when `bytes` need one.
     pub fn address_range_sizes(&self, bytes: u64) -> [u64; 3] {
-        [self.ceiling_bytes * ADDRESSES_PER_BYTE, self.ceiling_bytes / SCARCE_ADDRESSES_DIVISOR, 0]
+        let ceiling = self.ceiling_bytes.min(self.total_bytes);
+        [ceiling * ADDRESSES_PER_BYTE, ceiling / SCARCE_ADDRESSES_DIVISOR, 0]
             .map(|size| size.max(bytes).next_multiple_of(self.granule_bytes))
     }
 

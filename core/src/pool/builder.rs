@@ -113,7 +113,8 @@ impl PoolBuilder {
     /// [overcommits](crate::Properties::overcommits), as the CPU does. By default it may not:
     /// such an allocation runs out of memory, where writing to it could have had the process killed.
     ///
-    /// Allow it for buffers that are mostly never written, or to use swap, which the CPU's figure leaves out.
+    /// Allow it for buffers that are mostly never written, or to use swap, which the CPU's figure leaves out. The pool
+    /// can then hold 64 times the device's total. [`Pool::will_fit`] still says whether there is memory to write the buffers.
     ///
     /// ```
     /// # let dev = highwater::sim::Sim::new(1 << 30).device().clone();
@@ -216,7 +217,7 @@ impl PoolBuilder {
             max_block_bytes: device.size_cap(),
             can_alias: false,
             max_margin: self.max_margin,
-            may_overcommit: self.may_overcommit,
+            may_overcommit: self.may_overcommit && device.properties().overcommits,
             fences_whole_device: self.fences_whole_device,
         };
         let on_pages = |granule: u64| {
@@ -237,6 +238,7 @@ impl PoolBuilder {
                 ..blocks
             }
         };
-        Ok((blocks, granule.map(on_pages)))
+        let lifted = |config: Config| if config.may_overcommit { config.with_limit(limit, 0) } else { config };
+        Ok((lifted(blocks), granule.map(on_pages).map(lifted)))
     }
 }

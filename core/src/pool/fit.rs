@@ -37,9 +37,6 @@ impl Pool {
         }
         let sizes = device.rounded_sizes(sizes);
         let total_bytes = sizes.iter().fold(0, |sum: u64, bytes| (sum + bytes).min(1 << 62));
-        let may_overcommit = device.properties().overcommits && self.executor.budget.config.may_overcommit;
-        // Only its ceiling is in the way of such a pool.
-        let room_bytes = room_bytes.or(may_overcommit.then_some(self.executor.budget.config.total_bytes));
         let mut supply = device.supply().within(room_bytes);
         let copy = self.executor.copy_idle(self.owner.arena);
         let (reading, allocations) = (&supply.reading, supply.driver_allocations);

@@ -349,6 +349,26 @@ impl Pool {
         self.executor.budget.members().into_iter().map(trim).fold(Ok(()), Result::and).and(pinned)
     }
 
+    /// Like [`trim`](Self::trim), but keeps about `idle_bytes` of the idle pages or blocks, and waits for no stream. It
+    /// leaves what a stream may still use, what was [reserved](Self::reserve), and pinned host memory.
+    ///
+    /// ```
+    /// # let pool = highwater::Pool::builder(highwater::sim::Sim::new(8 << 30).device()).build()?;
+    /// drop(pool.alloc(64 << 20)?);
+    /// pool.trim_to(16 << 20)?;
+    /// assert_eq!(pool.reserved_bytes(), 16 << 20);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Driver`](crate::Error::Driver) if a release fails.
+    pub fn trim_to(&self, idle_bytes: u64) -> Result<()> {
+        self.device().api()?;
+        let trim = |left: u64, member: Arc<Executor>| member.trim_to(left).map(|kept| left - kept);
+        self.executor.budget.members().into_iter().try_fold(idle_bytes, trim).map(drop)
+    }
+
     /// The device that holds the memory.
     ///
     /// ```

@@ -144,6 +144,21 @@ impl Pool {
         self.executor.pools_held_bytes()
     }
 
+    /// What the pool holds ready for reuse, paused tags apart. Unlike [`stats`](Self::stats), it looks at no block.
+    ///
+    /// ```
+    /// # let pool = highwater::Pool::builder(highwater::sim::Sim::new(8 << 30).device()).build()?;
+    /// drop(pool.alloc(64 << 20)?);
+    /// let _buffer = pool.alloc(16 << 20)?;
+    /// assert_eq!(pool.idle_bytes(), 48 << 20);
+    /// # Ok::<(), highwater::Error>(())
+    /// ```
+    pub fn idle_bytes(&self) -> u64 {
+        let mut bytes = 0;
+        self.executor.budget.survey(|_, heap| bytes += if heap.is_paused() { 0 } else { heap.idle_bytes() });
+        bytes
+    }
+
     /// The pool's figures and blocks. It calls no driver, but visits every buffer, so prefer
     /// [`Device::stats`](crate::Device::stats) in a hot loop.
     ///

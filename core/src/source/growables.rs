@@ -3,11 +3,12 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::slice;
 use std::sync::Arc;
 
 use super::Source;
 use crate::device::{Event, Stream};
-use crate::driver::RawAllocation;
+use crate::driver::{RawAllocation, RawPage, Span};
 use crate::heap::{GrowableId, Release};
 use crate::ledger::{Extent, Holder, Refusal};
 use crate::sync::lock;
@@ -69,8 +70,35 @@ impl Source {
 
     /// Maps new pages of `page_bytes` over `gaps`, where they are idle. The caller holds the miss lock.
     pub fn map_growable(&self, id: GrowableId, gaps: &[Range<u64>], page_bytes: u64) -> Result<(), Refusal> {
-        let api = self.page_api()?;
         self.probe(gaps.iter().map(|gap| gap.end - gap.start).sum())?;
+        let count = |offset, page| self.with(|heap, ledger| heap.add_growable_page(id, offset, page, ledger));
+        self.map_gaps(id, gaps, page_bytes, count)
+    }
+
+    /// Maps the first `bytes` of a buffer that has no pages, of which the device must have `growth_bytes`. The caller
+    /// holds the miss lock, and counts the pages, which are returned with their offsets.
+    pub fn map_uncounted(&self, id: GrowableId, bytes: u64, growth_bytes: u64) -> Result<Vec<(u64, RawPage)>, Refusal> {
+        self.probe(growth_bytes)?;
+        let (first, mut mapped) = (self.with(|heap, _| heap.growable_page(id, 0)), Vec::new());
+        let result = self.map_gaps(id, slice::from_ref(&(0..bytes)), first.len, |at, page| mapped.push((at, page)));
+        for (offset, page) in mapped.extract_if(.., |_| result.is_err()) {
+            // SAFETY: the page was just mapped there, and nothing else knows it.
+            self.device.keep_error(unsafe {
+                let unmapped = self.page_api()?.unmap(Span { offset, ..first }, page);
+                self.device.giving(first.len, unmapped).and_then(|()| self.destroy_page(page, first.len))
+            });
+        }
+        result.map(|()| mapped)
+    }
+
+    fn map_gaps(
+        &self,
+        id: GrowableId,
+        gaps: &[Range<u64>],
+        page_bytes: u64,
+        mut on_mapped: impl FnMut(u64, RawPage),
+    ) -> Result<(), Refusal> {
+        let api = self.page_api()?;
         let mut offsets = gaps.iter().flat_map(|gap| gap.clone().step_by(page_bytes as usize));
         // All are created first, so that a full device leaves no trace in the ledger.
         let mut loose = VecDeque::new();
@@ -83,7 +111,7 @@ impl Source {
             // SAFETY: the page is new, and the addresses are vacant.
             result = self.device.taking(unsafe { api.map(at, page) });
             if result.is_ok() {
-                self.with(|heap, ledger| heap.add_growable_page(id, offset, page, ledger));
+                on_mapped(offset, page);
                 loose.pop_front();
             }
         }

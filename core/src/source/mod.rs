@@ -21,6 +21,9 @@ use crate::heap::Heap;
 use crate::ledger::{Ledger, Refusal};
 use crate::sync::LockedBy;
 
+/// Lower gives back more of a pool that small buffers have cut up, with a call to the system for each range.
+const LEAST_DISCARDED_BYTES: u64 = 32 << 10;
+
 pub struct Source {
     pub device: Device,
     pub heap: Arc<LockedBy<Heap, Ledger>>,
@@ -55,6 +58,19 @@ impl Source {
     /// What a card says that it has left, if that is exact.
     pub fn available_bytes(&self) -> Option<u64> {
         self.device.exactly_available_bytes()
+    }
+
+    /// Lets a device that overcommits take the memory from behind idle ranges that cannot be given back. The caller
+    /// holds the miss lock.
+    #[allow(unsafe_code)]
+    pub fn discard_stranded(&self) {
+        let (Ok(api), true) = (self.device.api(), self.device.properties().overcommits) else { return };
+        let claimed = self.with(|heap, _| heap.claim_stranded(LEAST_DISCARDED_BYTES));
+        for &id in &claimed {
+            // SAFETY: the range is claimed, and its last use is over.
+            unsafe { api.discard(self.with(|heap, _| heap.span(id))) };
+        }
+        self.release_claimed(&claimed);
     }
 
     /// Refuses `bytes` more in place of a device that would not, unless the pool may overcommit.

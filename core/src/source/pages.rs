@@ -243,8 +243,13 @@ impl Source {
             kept.into_iter().for_each(|id| heap.release(id));
             claimed
         });
+        self.release_claimed_pages(&claimed).map(|()| released)
+    }
+
+    /// Gives back claimed pages that are finished and in no view.
+    pub fn release_claimed_pages(&self, claimed: &[NodeId]) -> Result<()> {
         let mut loose = Vec::new();
-        let unmapped = self.unmap_pages(&claimed, &mut loose);
-        unmapped.and(self.destroy_pages(loose)).map(|()| released)
+        let unmapped = self.unmap_pages(claimed, &mut loose);
+        unmapped.and(self.destroy_pages(loose))
     }
 }

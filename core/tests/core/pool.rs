@@ -218,3 +218,19 @@ fn persistent_buffers_on_blocks_waste_little() {
         assert!(stats.idle_bytes * 20 < stats.reserved_bytes, "{} of {}", stats.idle_bytes, stats.reserved_bytes);
     }
 }
+
+#[test]
+fn trim_to_keeps_that_much_over_all_heaps_and_all_that_was_reserved() {
+    for (sim, backing) in crate::every_backing(Sim::builder(8 << 30)) {
+        let pool = crate::pool_on(&sim, backing);
+        let handles = [pool.clone(), pool.pausable("other")];
+        drop(Vec::from_iter((0..8).map(|index| handles[index % 2].alloc(32 << 20).unwrap())));
+        assert_eq!(pool.idle_bytes(), 256 << 20);
+        for kept_bytes in [160 << 20, 32 << 20, 0] {
+            pool.trim_to(kept_bytes).unwrap();
+            assert_eq!((pool.idle_bytes(), pool.reserved_bytes()), (kept_bytes, kept_bytes), "on {backing:?}");
+        }
+        pool.reserve(64 << 20).and_then(|()| pool.trim_to(0)).unwrap();
+        assert_eq!(pool.idle_bytes(), 64 << 20);
+    }
+}
