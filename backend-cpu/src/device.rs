@@ -76,6 +76,12 @@ unsafe impl DeviceApi for Cpu {
         Ok(())
     }
 
+    #[cfg(target_os = "linux")]
+    unsafe fn discard(&self, span: Span) {
+        // SAFETY: the span is live, and its values are not needed.
+        unsafe { crate::large::discard(start(span), span.len as usize) };
+    }
+
     unsafe fn write(&self, _: RawStream, dst: Span, src: &[u8]) -> DriverResult<()> {
         // SAFETY: the span is live and as long as the slice.
         unsafe { start(dst).copy_from_nonoverlapping(src.as_ptr(), src.len()) };

@@ -8,6 +8,10 @@ use highwater_core::{Buffer, Result, Stream};
 
 use crate::device::{Cpu, start};
 use crate::memory;
+/// For the Python bindings, which stand in for `malloc`.
+#[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub use crate::ram;
 
 /// The buffer's first byte, or null if it is empty.
 ///

@@ -7,9 +7,7 @@
 use std::ptr::{self, NonNull};
 
 use crate::quota::Quota;
-
-/// A multiple of every size of page that Linux uses on x86, Arm, POWER and RISC-V.
-const PAGE_BYTES: usize = 64 << 10;
+use crate::{memory, ram};
 
 static MAPPED_BLOCKS: Quota = Quota::new();
 
@@ -42,14 +40,13 @@ pub(crate) unsafe fn unmap(block: *mut u8, len: usize) {
     MAPPED_BLOCKS.give_back(1);
 }
 
-/// Gives back the RAM of the whole pages within a block, which stay accessible.
+/// Gives back the RAM of a block, which stays accessible.
 ///
 /// # Safety
 ///
 /// The `len` bytes at `block` are ours, and their contents are not needed.
 pub(crate) unsafe fn discard(block: *mut u8, len: usize) {
-    let head = block.addr().next_multiple_of(PAGE_BYTES) - block.addr();
-    let whole = len.saturating_sub(head) / PAGE_BYTES * PAGE_BYTES;
+    let start = memory::handle(block);
     // SAFETY: the caller's promise. If it fails the RAM stays, which does no other harm.
-    unsafe { libc::madvise(block.wrapping_add(head).cast(), whole, libc::MADV_DONTNEED) };
+    unsafe { ram::discard(start..start + len as u64) };
 }

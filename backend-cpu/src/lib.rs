@@ -15,6 +15,9 @@ mod pages;
 #[cfg(target_os = "linux")]
 mod quota;
 #[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub mod ram;
+#[cfg(target_os = "linux")]
 mod unwritten;
 
 use highwater_core::{DeviceApi, Unavailable};

@@ -4,30 +4,29 @@
 //! the earlier ones, and unmapping takes only its memory away. So however the pages are scattered,
 //! they and their holes share one of the kernel's mappings.
 //!
-//! Unmapping *parks* the page's memory at some other address with `mremap`, which moves page tables
-//! and copies nothing, and the next map fetches it from there. No file is open, and a forked child
-//! gets its own copy, as of any heap memory.
+//! An unmapped page's memory stays where it was until the page is destroyed, or mapped again. It then moves with
+//! `mremap`, which moves page tables and copies nothing. No file is open, and a forked child gets its own copy, as of
+//! any heap memory.
 //!
-//! Both moves cost mappings, and so have a [`Quota`]. Past it, and before Linux 5.7, the memory goes
+//! A move costs mappings, and so has a [`Quota`]. Past it, and before Linux 5.7, the memory goes
 //! back to the system and the page starts from zeroes, which costs only the page faults.
 #![allow(unsafe_code)]
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::{c_int, c_void};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::{io, mem, ptr};
+use std::{io, ptr};
 
 use highwater_core::backend::{DriverResult, PageApi, RawAllocation, RawPage, Span};
 use highwater_core::{DriverError, DriverErrorKind};
 use libc::{MAP_FAILED, MAP_FIXED, MREMAP_FIXED, MREMAP_MAYMOVE, PROT_NONE, PROT_READ, PROT_WRITE};
 
 use crate::device::start;
-use crate::memory;
 use crate::quota::Quota;
 use crate::unwritten::Unwritten;
+use crate::{memory, ram};
 
-/// A huge page on x86-64 and most Arm systems.
-const GRANULARITY_BYTES: usize = 2 << 20;
+const GRANULARITY_BYTES: usize = ram::HUGE_PAGE_BYTES as usize;
 
 /// Moving one splits a huge page. Half the size held under 3% less in training, and moved twice as often.
 const FINEST_GRANULARITY_BYTES: u64 = 256 << 10;
@@ -35,28 +34,74 @@ const FINEST_GRANULARITY_BYTES: u64 = 256 << 10;
 /// From `linux/mman.h`. The libc crate has it for glibc only.
 const MREMAP_DONTUNMAP: c_int = 4;
 
-static PARKED_PAGES: Quota = Quota::new();
 static SEAMS: Quota = Quota::new();
 
 #[derive(Default)]
 pub(crate) struct Pages {
-    ranges: Mutex<HashMap<RawAllocation, Range>>,
+    /// It is held while memory is taken from a hole, so that no page is mapped there meanwhile.
+    ranges: Mutex<Ranges>,
     /// It has the device's large allocations too.
     pub unwritten: Unwritten,
 }
 
-/// What is known of a range in which a page has been mapped.
+#[derive(Default)]
+struct Ranges {
+    all: HashMap<RawAllocation, Range>,
+    /// Where each unmapped page has left its memory, and the same pages by that address.
+    left: HashMap<RawPage, Span>,
+    left_by_address: BTreeMap<u64, RawPage>,
+    last_page: u64,
+}
+
 struct Range {
+    bytes: u64,
     /// The offsets that can be read and written.
     open: std::ops::Range<u64>,
-    /// Where fetched memory has begun or ended. The kernel may keep the mapping split there even after
+    /// Where moved memory has begun or ended. The kernel may keep the mapping split there even after
     /// that memory has left, since it cannot join two parts that were first written while apart.
-    seams: HashSet<u64>,
+    seams: BTreeSet<u64>,
 }
 
 impl Pages {
-    fn ranges(&self) -> MutexGuard<'_, HashMap<RawAllocation, Range>> {
+    fn ranges(&self) -> MutexGuard<'_, Ranges> {
         self.ranges.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn address(span: Span) -> u64 {
+    span.allocation.0 + span.offset
+}
+
+impl Ranges {
+    /// Forgets where `page` has left its memory, and returns that.
+    fn take_left(&mut self, page: RawPage) -> Option<Span> {
+        self.left.remove(&page).inspect(|&span| _ = self.left_by_address.remove(&address(span)))
+    }
+
+    /// Gives back the memory that `page` has left.
+    fn release_left(&mut self, page: RawPage) {
+        let Some(span) = self.take_left(page) else { return };
+        let seams = self.all.get(&span.allocation).map(|range| &range.seams);
+        let has_seam = seams.is_some_and(|seams| seams.range(span.offset..=span.offset + span.len).next().is_some());
+        // SAFETY: the span is a hole of ours. The advice frees its memory, unless that is locked. A new mapping frees
+        // that too, and can merge with its neighbours, as one that was moved cannot.
+        unsafe {
+            if has_seam || !ram::discard(address(span)..address(span) + span.len) {
+                let fresh = map_fresh(start(span).cast(), span.len as usize, PROT_READ | PROT_WRITE, MAP_FIXED);
+                if fresh == MAP_FAILED {
+                    ram::discard(address(span)..address(span) + span.len);
+                }
+            }
+        }
+    }
+
+    /// Gives back the memory that any page has left within `span`.
+    fn vacate(&mut self, span: Span) {
+        while let Some((&first, &page)) = self.left_by_address.range(..address(span) + span.len).next_back()
+            && self.left.get(&page).is_some_and(|left| first + left.len > address(span))
+        {
+            self.release_left(page);
+        }
     }
 }
 
@@ -65,12 +110,27 @@ impl Range {
     ///
     /// # Safety
     ///
-    /// `at` lies in this range.
+    /// `at` lies in this range, and holds nothing.
     unsafe fn open(&mut self, at: Span) -> DriverResult<()> {
-        let (from, to) = (at.offset.min(self.open.end), (at.offset + at.len).max(self.open.start));
-        // SAFETY: the addresses lie between two parts of the range.
-        unsafe { open(memory::pointer(at.allocation.0, from).cast(), (to - from) as usize) }?;
-        self.open = self.open.start.min(from)..self.open.end.max(to);
+        // The kernel joins the parts that a `HugePages` leaves only if their mapping was written before it was split.
+        // So the first page is written, and a little more stays open at the end for later pages to join.
+        let (is_first, end) = (self.open.is_empty(), (at.offset + at.len + ram::page_bytes()).min(self.bytes));
+        if is_first {
+            self.open = at.offset..at.offset;
+        }
+        let (from, to) = (at.offset.min(self.open.end), end.max(self.open.start));
+        if from < self.open.start || to > self.open.end {
+            // SAFETY: the addresses lie in the range.
+            unsafe { open(memory::pointer(at.allocation.0, from).cast(), (to - from) as usize) }?;
+            self.open = self.open.start.min(from)..self.open.end.max(to);
+        }
+        if is_first && ram::gives_huge_pages_on_request() {
+            // SAFETY: the bytes are open, and hold nothing.
+            unsafe {
+                start(at).write_volatile(0);
+                ram::discard(address(at)..address(at) + at.len);
+            }
+        }
         Ok(())
     }
 
@@ -91,60 +151,23 @@ impl Drop for Range {
     }
 }
 
-/// What a [`RawPage`] points at.
-#[derive(Default)]
-struct Page {
-    /// Where the memory waits while the page is unmapped.
-    parked: Option<*mut c_void>,
-    /// Whether it is mapped with memory that was parked, and so lies between two seams.
-    is_fetched: bool,
-}
-
-impl Page {
-    fn at(handle: RawPage) -> *mut Self {
-        memory::pointer(handle.0, 0).cast()
-    }
-
-    /// Takes the memory away from `from`, which stays open, if the quota and the kernel allow.
-    ///
-    /// # Safety
-    ///
-    /// The page lies at `from`, and is out of use.
-    unsafe fn park(&mut self, from: *mut c_void, len: usize) {
-        if PARKED_PAGES.take(1) {
-            // SAFETY: the caller's promise.
-            let parked =
-                unsafe { libc::mremap(from, len, len, MREMAP_MAYMOVE | MREMAP_DONTUNMAP, ptr::null_mut::<c_void>()) };
-            self.parked = (parked != MAP_FAILED).then_some(parked);
-            PARKED_PAGES.give_back(self.parked.is_none().into());
+/// Moves the memory of `from`, which stays open. If the kernel refuses, `to` is left with zeroes, and this is false.
+///
+/// # Safety
+///
+/// Both are ours, open, of one length, apart and out of use.
+unsafe fn move_memory(to: Span, from: Span) -> DriverResult<bool> {
+    let (to, len) = (start(to).cast::<c_void>(), to.len as usize);
+    // SAFETY: the caller's promise.
+    unsafe {
+        if libc::mremap(start(from).cast(), len, len, MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP, to)
+            != MAP_FAILED
+        {
+            return Ok(true);
         }
-    }
-
-    /// Brings any parked memory to `to`, or leaves zeroes there.
-    ///
-    /// # Safety
-    ///
-    /// The addresses at `to` are ours, open and out of use.
-    unsafe fn fetch(&mut self, to: *mut c_void, len: usize) -> DriverResult<()> {
-        let Some(parked) = self.parked else { return Ok(()) };
-        // SAFETY: the caller's promise, and nothing else knows the parked mapping.
-        unsafe {
-            if libc::mremap(parked, len, len, MREMAP_MAYMOVE | MREMAP_FIXED, to) == MAP_FAILED {
-                // The kernel unmaps the target first, and does not put it back if it then fails.
-                map_nothing(to, len, libc::MAP_FIXED_NOREPLACE);
-                return open(to, len);
-            }
-        }
-        *self = Self { parked: None, is_fetched: true };
-        PARKED_PAGES.give_back(1);
-        Ok(())
-    }
-
-    fn release_parked(&mut self, len: usize) -> DriverResult<()> {
-        let Some(parked) = self.parked.take() else { return Ok(()) };
-        PARKED_PAGES.give_back(1);
-        // SAFETY: nothing else knows the parked mapping.
-        check("munmap", unsafe { libc::munmap(parked, len) })
+        // The kernel unmaps the target first, and does not put it back if it then fails.
+        map_fresh(to, len, PROT_NONE, libc::MAP_FIXED_NOREPLACE);
+        open(to, len).map(|()| false)
     }
 }
 
@@ -159,29 +182,34 @@ fn check(call: &'static str, status: c_int) -> DriverResult<()> {
     if status == 0 { Ok(()) } else { Err(last_error(call)) }
 }
 
-/// Maps addresses that fault and cost nothing.
+/// Maps addresses that have no RAM.
+///
+/// They decline the huge pages that they would not be given anyway. A [`ram::HugePages`] that has ended then leaves its
+/// addresses like the rest, and so merged with them.
 ///
 /// # Safety
 ///
 /// With `MAP_FIXED`, whatever lay there is ours and out of use.
-unsafe fn map_nothing(at: *mut c_void, len: usize, flags: c_int) -> *mut c_void {
+unsafe fn map_fresh(at: *mut c_void, len: usize, access: c_int, flags: c_int) -> *mut c_void {
     let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-    // SAFETY: the caller's promise.
-    unsafe { libc::mmap(at, len, PROT_NONE, flags, -1, 0) }
+    // SAFETY: the caller's promise, and the advice is for the new mapping.
+    unsafe {
+        let mapped = libc::mmap(at, len, access, flags, -1, 0);
+        if mapped != MAP_FAILED && ram::gives_huge_pages_on_request() {
+            libc::madvise(mapped, len, libc::MADV_NOHUGEPAGE);
+        }
+        mapped
+    }
 }
 
-/// Lets addresses be read and written. Asking for huge pages on all of them keeps them alike, and so merged.
+/// Lets addresses be read and written.
 ///
 /// # Safety
 ///
 /// They are ours.
 unsafe fn open(at: *mut c_void, len: usize) -> DriverResult<()> {
-    // SAFETY: the caller's promise. Neither call changes any bytes.
-    unsafe {
-        check("mprotect", libc::mprotect(at, len, PROT_READ | PROT_WRITE))?;
-        libc::madvise(at, len, libc::MADV_HUGEPAGE);
-    }
-    Ok(())
+    // SAFETY: the caller's promise. It changes no bytes.
+    check("mprotect", unsafe { libc::mprotect(at, len, PROT_READ | PROT_WRITE) })
 }
 
 // SAFETY: a mapped page is zeroed or keeps its old bytes, and a call fails only where access could not
@@ -198,7 +226,7 @@ unsafe impl PageApi for Pages {
     unsafe fn reserve(&self, bytes: u64) -> DriverResult<RawAllocation> {
         let len = bytes as usize;
         // SAFETY: the kernel picks the place.
-        let padded = unsafe { map_nothing(ptr::null_mut(), len.saturating_add(GRANULARITY_BYTES), 0) };
+        let padded = unsafe { map_fresh(ptr::null_mut(), len.saturating_add(GRANULARITY_BYTES), PROT_NONE, 0) };
         if padded == MAP_FAILED {
             return Err(last_error("mmap"));
         }
@@ -209,61 +237,59 @@ unsafe impl PageApi for Pages {
             libc::munmap(padded.byte_add(head + len), GRANULARITY_BYTES - head);
             padded.byte_add(head)
         };
-        Ok(RawAllocation(memory::handle(range.cast())))
+        let range = RawAllocation(memory::handle(range.cast()));
+        self.ranges().all.insert(range, Range { bytes, open: 0..0, seams: BTreeSet::new() });
+        Ok(range)
     }
 
     unsafe fn unreserve(&self, range: RawAllocation, bytes: u64) -> DriverResult<()> {
         // First, since another thread may be given these addresses as soon as they are unmapped.
-        self.ranges().remove(&range);
+        let mut ranges = self.ranges();
+        ranges.vacate(Span { allocation: range, offset: 0, len: bytes });
+        ranges.all.remove(&range);
+        drop(ranges);
         // SAFETY: the range is ours, and spent.
         check("munmap", unsafe { libc::munmap(memory::pointer(range.0, 0).cast(), bytes as usize) })
     }
 
     unsafe fn create_page(&self, _bytes: u64) -> DriverResult<RawPage> {
         // Like all of the CPU's memory, the page takes RAM as it is written.
-        Ok(RawPage(memory::handle(Box::into_raw(Box::<Page>::default()).cast())))
+        let ranges = &mut *self.ranges();
+        ranges.last_page += 1;
+        Ok(RawPage(ranges.last_page))
     }
 
-    unsafe fn destroy_page(&self, page: RawPage, bytes: u64) -> DriverResult<()> {
-        // SAFETY: the handle came from `create_page`, and is spent.
-        let mut page = unsafe { Box::from_raw(Page::at(page)) };
-        page.release_parked(bytes as usize)
+    unsafe fn destroy_page(&self, page: RawPage, _bytes: u64) -> DriverResult<()> {
+        self.ranges().release_left(page);
+        Ok(())
     }
 
     unsafe fn map(&self, at: Span, page: RawPage) -> DriverResult<()> {
-        let (to, len) = (start(at).cast::<c_void>(), at.len as usize);
-        let mut ranges = self.ranges();
-        let closed = || Range { open: at.offset..at.offset, seams: HashSet::new() };
-        let range = ranges.entry(at.allocation).or_insert_with(closed);
-        // SAFETY: a page is mapped in one place at a time, so no other call has it now. `at` lies in
-        // a range of ours, and holds nothing.
-        unsafe {
-            let page = &mut *Page::at(page);
+        let ranges = &mut *self.ranges();
+        ranges.vacate(at);
+        let unknown = || DriverError::new(DriverErrorKind::Other, "map", "the addresses are not reserved");
+        let range = ranges.all.get_mut(&at.allocation).ok_or_else(unknown)?;
+        // SAFETY: `at` lies in a range of ours, and now holds nothing. What the page has left lies in another hole.
+        let has_moved = unsafe {
             range.open(at)?;
-            if page.parked.is_some() && range.may_split(at) {
-                page.fetch(to, len)?;
+            match ranges.left.get(&page) {
+                Some(&left) if range.may_split(at) => move_memory(at, left)?,
+                _ => false,
             }
-            _ = page.release_parked(len);
+        };
+        if has_moved {
+            ranges.take_left(page);
         }
-        self.unwritten.add(at.allocation.0 + at.offset, at.len);
+        ranges.release_left(page);
+        self.unwritten.add(address(at), at.len);
         Ok(())
     }
 
     unsafe fn unmap(&self, at: Span, page: RawPage) -> DriverResult<()> {
-        let (from, len) = (start(at).cast::<c_void>(), at.len as usize);
-        self.unwritten.remove(at.allocation.0 + at.offset, at.len);
-        // SAFETY: no other call has the page, which lies at `at` and is out of use.
-        unsafe {
-            let page = &mut *Page::at(page);
-            page.park(from, len);
-            // The advice frees whatever was not parked, unless it is locked. A new mapping frees that too,
-            // and can merge with its neighbours, as one that was fetched cannot.
-            let is_freed = libc::madvise(from, len, libc::MADV_DONTNEED) == 0;
-            if (mem::take(&mut page.is_fetched) || !is_freed) && map_nothing(from, len, MAP_FIXED) != MAP_FAILED {
-                // If they stay closed, the next map there opens them.
-                _ = open(from, len);
-            }
-        }
+        self.unwritten.remove(address(at), at.len);
+        let ranges = &mut *self.ranges();
+        ranges.left.insert(page, at);
+        ranges.left_by_address.insert(address(at), page);
         Ok(())
     }
 }

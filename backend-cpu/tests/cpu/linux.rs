@@ -349,3 +349,48 @@ fn a_paused_tag_leaves_the_ram() {
         }
     });
 }
+
+#[test]
+fn a_byte_that_is_written_in_a_pools_buffer_takes_no_huge_page() {
+    in_own_process("a_byte_that_is_written_in_a_pools_buffer_takes_no_huge_page", || {
+        // There `malloc`'s memory takes them too.
+        if fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled").is_ok_and(|on| on.contains("[always]")) {
+            forgo_huge_pages();
+        }
+        let (pool, before) = (Pool::builder(&cpu()).build().unwrap(), resident_mib());
+        let mut buffers: Vec<_> = (0..256).map(|_| pool.alloc(PAGE).unwrap()).collect();
+        buffers.iter_mut().for_each(|buffer| buffer.write(0, &[1]).unwrap());
+        assert!(resident_mib() < before + 32);
+    });
+}
+
+#[test]
+fn a_trim_takes_the_ram_from_gaps_between_live_buffers() {
+    in_own_process("a_trim_takes_the_ram_from_gaps_between_live_buffers", || {
+        const LEN: u64 = 500_000;
+        for backing in [Backing::Pages, Backing::Blocks] {
+            let pool = Pool::builder(&cpu()).backing(backing).build().unwrap();
+            let mut buffers: Vec<_> = (0..400).map(|_| pool.alloc(LEN).unwrap()).collect();
+            buffers.iter_mut().for_each(|buffer| buffer.fill(0, LEN, 1).unwrap());
+            let (full, kept) = (resident_mib(), Vec::from_iter(buffers.into_iter().step_by(2)));
+            pool.trim().unwrap();
+            assert!(resident_mib() + 80 < full, "on {backing:?}");
+            assert!(kept.iter().all(|buffer| buffer.to_vec().unwrap() == vec![1; LEN as usize]));
+        }
+    });
+}
+
+#[test]
+fn a_page_that_is_mapped_where_another_was_starts_from_zeroes_and_keeps_its_bytes() {
+    with_range(|range| {
+        let first = range.map_new(0);
+        range.fill(0, 1);
+        range.unmap(0, first);
+        let second = range.map_new(0);
+        assert!(range.holds(0, 0));
+        range.fill(0, 2);
+        range.destroy(1, range.map(1, first));
+        assert!(range.holds(0, 2));
+        range.destroy(0, second);
+    });
+}

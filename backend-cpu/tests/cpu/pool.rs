@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 
+use highwater_backend_cpu::ram;
 use highwater_core::{Backing, Buffer, Error, Pool};
 use proptest::collection::vec;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -90,4 +91,37 @@ fn every_pattern_survives_while_pages_move_under_a_tight_limit() {
     });
     outcome.unwrap();
     assert!(moved.get() > 0, "the limit was not tight enough to move a page");
+}
+
+#[test]
+fn a_resize_keeps_the_bytes_and_never_counts_two_copies() {
+    const MIB: u64 = 1 << 20;
+    let (_alone, cpu) = (ALONE.lock(), cpu());
+    let pool = Pool::builder(&cpu).max_margin(0.0).limit(100 * MIB).build().unwrap();
+    let (before, mut buffer, after) =
+        (pool.alloc(100).unwrap(), pool.alloc(70 * MIB).unwrap(), pool.alloc(100).unwrap());
+    buffer.write(5, b"tide").unwrap();
+    // It shrinks in place, moves in order to grow, and shrinks again.
+    for (len, fits) in [(60 * MIB + 1, true), (101 * MIB, false), (90 * MIB, true), (100 * MIB, false), (MIB, true)] {
+        let former = buffer.len();
+        // SAFETY: all of the buffer is committed.
+        let resized = unsafe { ram::resize(&mut buffer, len) };
+        assert_eq!((resized.ok(), buffer.len()), if fits { (buffer.address(), len) } else { (None, former) });
+        assert_eq!(&buffer.to_vec().unwrap()[4..10], b"\0tide\0");
+        assert!(cpu.bytes_in_use() - buffer.len() < MIB && pool.reserved_bytes() - buffer.len() < 4 * MIB);
+    }
+    assert!(cpu.stats().peak_reserved_bytes < 94 * MIB);
+    drop((before, buffer, after));
+
+    // The second time, it has outgrown its own addresses.
+    let mut buffer = pool.alloc(100).unwrap();
+    buffer.write(96, b"tide").unwrap();
+    for len in [MIB, 80 * MIB] {
+        // SAFETY: as above.
+        unsafe { ram::resize(&mut buffer, len) }.unwrap();
+        assert_eq!((&buffer.to_vec().unwrap()[96..100], cpu.bytes_in_use()), (&b"tide"[..], len));
+    }
+    drop(buffer);
+    pool.trim().unwrap();
+    assert_eq!((cpu.stats().requested_bytes, cpu.stats().reserved_bytes), (0, 0));
 }
