@@ -55,7 +55,7 @@ mod _native {
     #[pymodule_export]
     use crate::clients::{
         client_api, client_configure, client_histories, client_hook_numpy, client_make_pausable, client_pool,
-        client_pools, client_record, client_set_tag, client_stop, client_take_failure,
+        client_pools, client_record, client_set_tag, client_stop, client_take_failure, client_trim_cpu,
     };
     #[pymodule_export]
     use crate::device::{Device, Direct, devices, open, unavailable};

@@ -1,10 +1,12 @@
 """What several test modules share."""
 
 import ctypes
+import json
 import os
 import signal
 import struct
 import subprocess
+import sys
 from contextlib import contextmanager
 from ctypes import byref, c_size_t, c_uint64, c_void_p, create_string_buffer
 from importlib.util import find_spec
@@ -37,6 +39,25 @@ def run_with_variables(test, arguments, variables):
         test(**arguments)
     except pytest.fail.Exception as failure:
         raise AssertionError(str(failure)) from failure
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def mappings():
+    return Path("/proc/self/maps").read_text().count("\n")
+
+
+def assert_resident_as_on_glibc(*arguments):
+    """Runs a pattern of the benchmark's, with and without the pool."""
+    script = Path(__file__).parents[3] / "benchmarks/training/patterns.py"
+    glibc, pool = (
+        json.loads(subprocess.check_output([sys.executable, *launcher, script, *arguments], timeout=300))
+        for launcher in ([], ["-m", "highwater", "run", "--device", "cpu"])
+    )
+    for figure in ("end_mib", "peak_mib"):
+        assert pool[figure] <= 1.1 * glibc[figure] + 48, (glibc, pool)
 
 
 def unpack(capsule):

@@ -5,11 +5,10 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
-from support import MIB
+from support import MIB, resident_bytes
 
 import highwater
 
@@ -50,9 +49,6 @@ def test_zeros_are_zero_in_reused_memory_and_spare_their_neighbours(size):
 
 
 def test_large_zeros_take_no_ram_until_they_are_written():
-    def resident_bytes():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
     highwater.numpy.install()
     before = resident_bytes()
     _zeros = [np.zeros(64 * MIB, np.uint8) for _ in range(8)]

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from . import _native
 from ._records import Error, Size
@@ -42,9 +42,10 @@ def add(client: str) -> None:
     if not installed:
         atexit.register(_native.client_stop)
         # PyTorch's destructors read much of its code into memory, which would add to the peak.
-        atexit.register(_trim_cpu)
-        # A child would keep its own copy of each idle page that the parent then writes.
-        os.register_at_fork(before=_trim_cpu, after_in_child=_renew_lock)
+        atexit.register(_native.client_trim_cpu)
+        # A child would keep its own copy of each idle page that the parent then writes. And Python warns of
+        # a fork beside another thread, such as the one that gives idle memory back.
+        os.register_at_fork(before=_native.client_trim_cpu, after_in_child=_renew_lock)
     installed.add(client)
 
 
@@ -67,13 +68,6 @@ def tagged(tag: str, pausable: bool) -> Iterator[None]:
         with _open_tags_lock:
             del _open_tags[block]
             _native.client_set_tag(next(reversed(_open_tags.values()), ""))
-
-
-def _trim_cpu() -> None:
-    for pool in _native.client_pools():
-        if pool.device.id == "cpu":
-            with suppress(Error):
-                pool.trim()
 
 
 def _renew_lock() -> None:

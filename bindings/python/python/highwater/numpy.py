@@ -26,7 +26,8 @@ def install(
     _allocators.configure("numpy", limit, limit_fraction, backing, unit_bytes)
     if is_new:
         core = "numpy.core" if import_module("numpy").__version__.startswith("1.") else "numpy._core"
-        _native.client_hook_numpy(import_module(f"{core}._multiarray_umath")._ARRAY_API)
+        module = import_module(f"{core}._multiarray_umath")
+        _native.client_hook_numpy(module._ARRAY_API, module._get_madvise_hugepage())
         _add_report(import_module(f"{core}._exceptions")._ArrayMemoryError)
         _allocators.add("numpy")
 

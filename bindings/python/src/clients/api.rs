@@ -10,7 +10,7 @@ use highwater::backend::{self, Lease};
 use highwater::{Buffer, Error, Result, cuda};
 
 use super::lines::{self, Line};
-use super::{frames, live, pools};
+use super::{frames, host, live, pools};
 
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq)]
@@ -106,18 +106,17 @@ extern "C" fn failure() -> *const c_char {
     TEXT.try_with(|text| text.borrow().as_ptr()).unwrap_or(c"".as_ptr())
 }
 
-pub extern "C" fn cpu_alloc(bytes: u64, address: &mut u64) -> Status {
-    // SAFETY: the CPU takes no stream.
-    attempt(|| unsafe { live::alloc(bytes, pools::CPU, 0) }.map(|placed| *address = placed))
+extern "C" fn cpu_alloc(bytes: u64, address: &mut u64) -> Status {
+    attempt(|| host::alloc(bytes, host::TENSOR_ALIGNMENT_BYTES).map(|placed| *address = placed))
 }
 
 pub extern "C" fn cpu_free(address: u64) -> bool {
-    catch_unwind(|| live::free(address)).unwrap_or(true)
+    catch_unwind(|| host::free(address)).unwrap_or(true)
 }
 
 unsafe extern "C" fn cuda_alloc(device: c_int, stream: *mut c_void, bytes: u64, out: &mut Allocation) -> Status {
     let has_stream = Cell::new(false);
-    let place = |pool: &highwater::Pool| {
+    let place = |pools::Handle { pool, .. }: &pools::Handle| {
         has_stream.set(true);
         live::place(pool, device, bytes, |buffer, address| {
             *out =

@@ -8,6 +8,9 @@
 use std::cell::Cell;
 use std::sync::{MutexGuard, Once};
 
+use super::host::idle::{KEEPER, Keeper};
+use super::host::inherited::{FREED, Freed};
+use super::host::slabs::{SLABS, Slabs};
 use super::lines::{LINES, Lines};
 use super::pools::{POOLS, Pools};
 use super::{frames, live};
@@ -17,6 +20,9 @@ struct Held {
     pools: MutexGuard<'static, Pools>,
     _lines: MutexGuard<'static, Lines>,
     _tables: Vec<MutexGuard<'static, live::Table>>,
+    slabs: MutexGuard<'static, Slabs>,
+    keeper: MutexGuard<'static, Keeper>,
+    _freed: MutexGuard<'static, Freed>,
 }
 
 thread_local! {
@@ -24,7 +30,14 @@ thread_local! {
 }
 
 extern "C" fn before() {
-    let hold = || Held { pools: lock(&POOLS), _lines: lock(&LINES), _tables: live::lock_each().collect() };
+    let hold = || Held {
+        pools: lock(&POOLS),
+        _lines: lock(&LINES),
+        _tables: live::lock_each().collect(),
+        slabs: lock(&SLABS),
+        keeper: lock(&KEEPER),
+        _freed: lock(&FREED),
+    };
     _ = HELD.try_with(|held| held.set(Some(hold())));
 }
 
@@ -36,6 +49,8 @@ extern "C" fn in_child() {
     frames::forget_parents_threads();
     if let Ok(Some(mut held)) = HELD.try_with(Cell::take) {
         held.pools.leave_to_parent();
+        held.slabs.leave_to_parent();
+        held.keeper.leave_to_parent();
     }
 }
 

@@ -79,8 +79,9 @@ static READERS: [Readers; 32] = [const { Readers(AtomicUsize::new(0)) }; 32];
 #[repr(align(64))]
 struct Readers(AtomicUsize);
 
-/// All that decides an instruction's line. Addresses would not do, since new code takes the place of freed code.
-type Place = [isize; 5];
+/// All that decides an instruction's line, in two words of hash. Addresses would not do, since new code takes the place
+/// of freed code.
+type Place = (isize, isize);
 
 thread_local! {
     static SLOT: usize = {
@@ -206,13 +207,10 @@ unsafe fn line(
         let offset = field::<usize>(frame, FRAME_INSTRUCTION).wrapping_sub(code.addr() + layout.instructions) as c_int;
         let (file, name, first_line) =
             (field(code, CODE_FILE), field(code, CODE_NAME), field::<c_int>(code, layout.first_line));
-        let place = [
-            hash_text(file),
-            hash_text(name),
-            hash_bytes(field(code, CODE_LINE_TABLE)),
-            first_line as isize,
-            offset as isize,
-        ];
+        let place = (
+            hash_text(file) ^ hash_text(name).rotate_left(1),
+            hash_bytes(field(code, CODE_LINE_TABLE)) ^ (first_line as isize).rotate_left(32) ^ offset as isize,
+        );
         if let Some(known) = cache.get(&place) {
             return *known;
         }

@@ -4,11 +4,14 @@
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard};
 
+use highwater::cpu::ram::HugePages;
 use highwater::{Buffer, Error, Pool, Result, Stream};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::host::slabs::SLABS;
 use super::lines::{self, Line};
 use super::{frames, pools};
 use crate::{call_sites, lock};
@@ -22,6 +25,10 @@ const SHARD_BITS: u32 = 6;
 static SHARDS: [Shard; 1 << SHARD_BITS] =
     [const { Shard(Mutex::new(HashMap::with_hasher(FxBuildHasher))) }; 1 << SHARD_BITS];
 
+/// The tables are crowded from when a shard has this many entries, until one has a quarter of that.
+const CROWDED_SHARD_ENTRIES: usize = 256;
+static IS_CROWDED: AtomicBool = AtomicBool::new(false);
+
 #[repr(align(64))]
 struct Shard(Mutex<Table>);
 
@@ -29,6 +36,8 @@ struct Shard(Mutex<Table>);
 pub type Table = FxHashMap<u64, Live>;
 
 pub struct Live {
+    /// First, since it must end before the buffer does.
+    pub huge_pages: Option<Box<HugePages>>,
     pub buffer: Buffer,
     pub line: Option<&'static Line>,
     /// Other devices' streams that use the buffer. Its pool cannot watch them.
@@ -86,27 +95,56 @@ pub unsafe fn alloc(bytes: u64, ordinal: c_int, stream: usize) -> Result<u64> {
     }
     let (line, placed) = (frames::users_line(), Cell::new(0));
     let keep = |buffer, address| {
-        shard(address).insert(address, Live { buffer, line, peers: Vec::new() });
+        keep(address, Live { huge_pages: None, buffer, line, peers: Vec::new() });
         placed.set(address);
     };
     // SAFETY: the caller's promise.
-    unsafe { pools::with_handle(ordinal, stream, |pool| place(pool, ordinal, bytes, keep)) }.map(|()| placed.get())
+    unsafe { pools::with_handle(ordinal, stream, |handle| place(&handle.pool, ordinal, bytes, keep)) }
+        .map(|()| placed.get())
 }
 
-/// False if the memory is not ours.
+/// Whether some 15,000 buffers are live, or were so and 4,000 still are.
+#[inline]
+pub fn is_crowded() -> bool {
+    IS_CROWDED.load(Ordering::Relaxed)
+}
+
+#[inline]
+pub fn keep(address: u64, live: Live) {
+    let mut table = shard(address);
+    table.insert(address, live);
+    if table.len() >= CROWDED_SHARD_ENTRIES && !is_crowded() {
+        IS_CROWDED.store(true, Ordering::Relaxed);
+    }
+}
+
+#[inline]
+pub fn take(address: u64) -> Option<Live> {
+    let mut table = shard(address);
+    let live = table.remove(&address)?;
+    if table.len() < CROWDED_SHARD_ENTRIES / 4 && is_crowded() {
+        IS_CROWDED.store(false, Ordering::Relaxed);
+    }
+    if table.capacity() > 8 * table.len().max(CROWDED_SHARD_ENTRIES) {
+        table.shrink_to_fit();
+    }
+    Some(live)
+}
+
+/// `None` if the memory is not ours. `change` calls no pool.
+pub fn update<T>(address: u64, change: impl FnOnce(&mut Live) -> T) -> Option<T> {
+    shard(address).get_mut(&address).map(change)
+}
+
+/// Frees a CUDA tensor. False if the memory is not ours.
 #[inline]
 pub fn free(address: u64) -> bool {
-    let Some(Live { buffer, peers, .. }) = ({ shard(address).remove(&address) }) else { return false };
+    let Some(Live { buffer, peers, .. }) = take(address) else { return false };
     if peers.iter().any(|stream| stream.sync().is_err()) {
         // Work may still use it.
         std::mem::forget(buffer);
     }
     true
-}
-
-/// The length of the buffer at `address`, if it is ours.
-pub fn len(address: u64) -> Option<u64> {
-    shard(address).get(&address).map(|live| live.buffer.len())
 }
 
 /// Ignores memory that is not ours, such as a tensor's from DLPack.
@@ -134,5 +172,6 @@ pub fn describe(error: &Error) -> String {
         let on_device = table.values().filter(|live| live.buffer.device().id() == report.device);
         holdings.extend(on_device.map(|live| (live.line, live.buffer.len())));
     }
+    holdings.extend(lock(&SLABS).holdings(&report.device));
     format!("{error}{}", lines::describe(holdings))
 }

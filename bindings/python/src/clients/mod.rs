@@ -6,6 +6,7 @@
 mod api;
 mod fork;
 mod frames;
+mod host;
 mod lines;
 mod live;
 mod numpy;
@@ -84,6 +85,15 @@ pub fn client_histories(py: Python<'_>) -> Vec<(Device, History)> {
 #[pyfunction]
 pub fn client_take_failure() -> Option<String> {
     api::take_failure()
+}
+
+/// Gives back all idle memory of the CPU's pool, and ends the thread that would have.
+#[pyfunction]
+pub fn client_trim_cpu(py: Python<'_>) {
+    py.detach(|| {
+        host::idle::stop_thread();
+        pools::all().into_iter().filter(|(ordinal, _)| *ordinal == pools::CPU).for_each(|(_, pool)| _ = pool.trim());
+    });
 }
 
 /// Stops reading Python's frames, which it is about to free.

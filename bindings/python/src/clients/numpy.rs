@@ -6,22 +6,21 @@
 
 use std::ffi::{CStr, c_void};
 use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-use super::api::{self, Status};
-use super::live;
+use super::{api, host};
 
 /// Where `PyDataMem_DefaultHandler` is in NumPy's table of functions, since 1.22.
 const DEFAULT_HANDLER_INDEX: usize = 306;
 const CAPSULE_NAME: &CStr = c"mem_handler";
 
-/// From here on, zeroes take no RAM until they are written, as with the C library's `calloc`.
-const LAZY_ZEROES_BYTES: usize = 4 << 20;
-/// A multiple of every size of page that Linux uses.
-const PAGE_BYTES: usize = 64 << 10;
+/// NumPy's own allocator asks for huge pages from this size on, unless `NUMPY_MADVISE_HUGEPAGE` is 0.
+const HUGE_PAGES_FROM_BYTES: usize = 4 << 20;
+static WANTS_HUGE_PAGES: AtomicBool = AtomicBool::new(false);
 
 /// `PyDataMem_Handler`.
 #[repr(C)]
@@ -38,7 +37,8 @@ struct Handler {
 
 /// Takes NumPy's `_ARRAY_API`. Call it once.
 #[pyfunction]
-pub fn client_hook_numpy(table: &Bound<'_, PyAny>) -> PyResult<()> {
+pub fn client_hook_numpy(table: &Bound<'_, PyAny>, wants_huge_pages: bool) -> PyResult<()> {
+    WANTS_HUGE_PAGES.store(wants_huge_pages, Ordering::Relaxed);
     let checked = |pointer: *mut c_void| if pointer.is_null() { Err(PyErr::fetch(table.py())) } else { Ok(pointer) };
     let mut name = [0; 127];
     name[..9].copy_from_slice(b"highwater");
@@ -57,31 +57,31 @@ pub fn client_hook_numpy(table: &Bound<'_, PyAny>) -> PyResult<()> {
     Ok(())
 }
 
-extern "C" fn malloc(_former: *mut c_void, bytes: usize) -> *mut u8 {
+/// Null if `work` fails.
+#[inline]
+fn pointer_from(work: impl FnOnce() -> highwater::Result<u64>) -> *mut u8 {
     let mut address = 0;
-    // To NumPy, null is a failure even for no bytes.
-    match api::cpu_alloc(bytes.max(1) as u64, &mut address) {
-        Status::Ok => ptr::with_exposed_provenance_mut(address as usize),
-        _ => ptr::null_mut(),
-    }
+    api::attempt(|| work().map(|placed| address = placed));
+    host::pointer(address)
+}
+
+extern "C" fn malloc(_former: *mut c_void, bytes: usize) -> *mut u8 {
+    pointer_from(|| {
+        // To NumPy, null is a failure even for no bytes.
+        let address = host::alloc(bytes.max(1) as u64, host::ARRAY_ALIGNMENT_BYTES)?;
+        if bytes >= HUGE_PAGES_FROM_BYTES && WANTS_HUGE_PAGES.load(Ordering::Relaxed) {
+            host::request_huge_pages(address);
+        }
+        Ok(address)
+    })
 }
 
 extern "C" fn calloc(former: *mut c_void, count: usize, item_bytes: usize) -> *mut u8 {
     let bytes = count.saturating_mul(item_bytes);
     let start = malloc(former, bytes);
-    if start.is_null() {
-        return start;
-    }
-    let head = start.addr().next_multiple_of(PAGE_BYTES) - start.addr();
-    let whole = bytes.saturating_sub(head) / PAGE_BYTES * PAGE_BYTES;
-    // SAFETY: the bytes are the new buffer's. The CPU's memory is private and anonymous, so the advice zeroes it.
-    unsafe {
-        if bytes >= LAZY_ZEROES_BYTES && libc::madvise(start.add(head).cast(), whole, libc::MADV_DONTNEED) == 0 {
-            start.write_bytes(0, head);
-            start.add(head + whole).write_bytes(0, bytes - head - whole);
-        } else {
-            start.write_bytes(0, bytes);
-        }
+    if !start.is_null() {
+        // SAFETY: the bytes were just allocated.
+        unsafe { host::zero(start.addr() as u64, bytes as u64) };
     }
     start
 }
@@ -90,30 +90,12 @@ unsafe extern "C" fn realloc(former: *mut c_void, old: *mut u8, bytes: usize) ->
     if old.is_null() {
         return malloc(former, bytes);
     }
-    let Some(old_bytes) = live::len(old.addr() as u64) else {
+    let Some(old_bytes) = host::len(old.addr() as u64) else {
         // SAFETY: what is not ours is the former handler's.
         return unsafe { ((*former.cast::<Handler>()).realloc)((*former.cast::<Handler>()).context, old, bytes) };
     };
-    // Here `old_bytes` is what the buffer can hold.
-    let old_bytes = old_bytes as usize;
-    if (old_bytes / 2..=old_bytes).contains(&bytes) {
-        return old;
-    }
-    // With room to spare, so that growing in small steps copies each byte only a few times.
-    let roomy = if bytes > old_bytes { bytes.max(old_bytes + old_bytes / 8) } else { bytes };
-    let mut new = malloc(former, roomy);
-    if new.is_null() && roomy > bytes {
-        new = malloc(former, bytes);
-    }
-    if new.is_null() && bytes < old_bytes {
-        return old;
-    }
-    if !new.is_null() {
-        // SAFETY: these are two live buffers, each of at least that length.
-        unsafe { new.copy_from_nonoverlapping(old, bytes.min(old_bytes)) };
-        api::cpu_free(old.addr() as u64);
-    }
-    new
+    // SAFETY: the caller of `realloc` has the allocation to itself.
+    pointer_from(|| unsafe { host::resize(old.addr() as u64, old_bytes, bytes.max(1) as u64) })
 }
 
 unsafe extern "C" fn free(former: *mut c_void, start: *mut u8, bytes: usize) {

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, btree_map, hash_map};
 use std::ffi::{c_int, c_void};
 use std::mem;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{LazyLock, Mutex};
 
 use highwater::{Backing, Device, Error, External, MemoryKind, Pool, Result, Stream, cuda};
@@ -27,6 +27,9 @@ pub(super) static POOLS: LazyLock<Mutex<Pools>> = LazyLock::new(Mutex::default);
 /// Rises when the threads' handles go out of date.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 
+/// That of the current tag. It changes under `POOLS`.
+static TAG_NUMBER: AtomicU32 = AtomicU32::new(0);
+
 thread_local! {
     static HANDLES: RefCell<Handles> = RefCell::default();
 }
@@ -35,8 +38,14 @@ thread_local! {
 struct Handles {
     generation: u64,
     /// By ordinal and stream, with the current tag.
-    by_place: FxHashMap<(c_int, usize), Pool>,
+    by_place: FxHashMap<(c_int, usize), Handle>,
     limits: FxHashMap<c_int, Limit>,
+}
+
+pub struct Handle {
+    pub pool: Pool,
+    /// Tells its tag from the others. No tag is 0.
+    pub tag_number: u32,
 }
 
 impl Handles {
@@ -64,6 +73,7 @@ pub(super) struct Pools {
     cpu_settings: Settings,
     cuda_settings: Settings,
     tag: String,
+    tag_numbers: FxHashMap<String, u32>,
     pausable_tags: Vec<String>,
     /// Set if new pools are to be recorded, to the most entries that each history keeps.
     recording: Option<Option<usize>>,
@@ -116,7 +126,8 @@ fn open(ordinal: c_int) -> Result<Device> {
 fn build(settings: Settings, device: &Device) -> Result<Pool> {
     let builder = settings.builder(device);
     match device.backend() {
-        "cpu" => builder.max_margin(CPU_MARGIN).build(),
+        // As with `malloc`, what is never written costs nothing.
+        "cpu" => builder.max_margin(CPU_MARGIN).overcommit(true).build(),
         // PyTorch's allocator gives a stream's memory to no other, and waits for the device before it gives any back.
         _ => builder.fence_whole_device(true).build(),
     }
@@ -176,14 +187,15 @@ fn with_member<T>(ordinal: c_int, work: impl FnOnce(&mut Member) -> T) -> Result
 }
 
 #[cold]
-unsafe fn new_handle(ordinal: c_int, stream: usize) -> Result<Pool> {
+unsafe fn new_handle(ordinal: c_int, stream: usize) -> Result<Handle> {
     let (pool, pools) = (pool(ordinal)?, &mut *lock(&POOLS));
+    let tag_number = tag_number();
     if ordinal == CPU {
-        return Ok(pool.tagged(&pools.tag));
+        return Ok(Handle { pool: pool.tagged(&pools.tag), tag_number });
     }
     pools.start_using(pool.device());
     // SAFETY: the caller's promise.
-    Ok(pool.on(&unsafe { pools.stream(pool.device(), stream) }?)?.tagged(&pools.tag))
+    Ok(Handle { pool: pool.on(&unsafe { pools.stream(pool.device(), stream) }?)?.tagged(&pools.tag), tag_number })
 }
 
 /// Runs `work` with the handle that allocates on `stream` under the current tag.
@@ -192,19 +204,27 @@ unsafe fn new_handle(ordinal: c_int, stream: usize) -> Result<Pool> {
 ///
 /// On a CUDA device, `stream` is a `cudaStream_t` that is never destroyed.
 #[inline]
-pub unsafe fn with_handle<T>(ordinal: c_int, stream: usize, mut work: impl FnMut(&Pool) -> Result<T>) -> Result<T> {
+pub unsafe fn with_handle(ordinal: c_int, stream: usize, mut work: impl FnMut(&Handle) -> Result<()>) -> Result<()> {
     // SAFETY: the caller's promise.
     let new = || unsafe { new_handle(ordinal, stream) };
+    // An error is large, and copying the place for one out of the closure would take longer than the call.
+    let mut failure = None;
+    let mut run = |handle: &Handle| _ = work(handle).map_err(|error| failure = Some(error));
     let cached = HANDLES.try_with(|handles| {
         let mut handles = handles.borrow_mut();
         let by_place = &mut handles.current().by_place;
         match by_place.get(&(ordinal, stream)) {
-            Some(handle) => work(handle),
-            None => work(by_place.entry((ordinal, stream)).insert_entry(new()?).get()),
+            Some(handle) => run(handle),
+            None => run(by_place.entry((ordinal, stream)).insert_entry(new().map_err(Box::new)?).get()),
         }
+        Ok::<_, Box<Error>>(())
     });
-    // A thread that is ending may still allocate.
-    cached.unwrap_or_else(|_| work(&new()?))
+    match cached {
+        Ok(found) => found.map_err(|error| *error)?,
+        // A thread that is ending may still allocate.
+        Err(_) => run(&new()?),
+    }
+    failure.map_or(Ok(()), Err)
 }
 
 /// The stream behind a handle: `device`'s, or that of another one in use.
@@ -307,9 +327,19 @@ pub fn trim(ordinal: c_int) -> Result<()> {
     if is_limited { approach_limit(ordinal) } else { Ok(()) }
 }
 
+#[inline]
+pub fn tag_number() -> u32 {
+    TAG_NUMBER.load(Ordering::Relaxed)
+}
+
 /// Sets the tag of later allocations.
 pub fn set_tag(tag: String) {
-    lock(&POOLS).tag = tag;
+    let pools = &mut *lock(&POOLS);
+    if !tag.is_empty() && !pools.tag_numbers.contains_key(&tag) {
+        pools.tag_numbers.insert(tag.clone(), pools.tag_numbers.len() as u32 + 1);
+    }
+    TAG_NUMBER.store(pools.tag_numbers.get(&tag).copied().unwrap_or(0), Ordering::Relaxed);
+    pools.tag = tag;
     outdate_handles();
 }
 

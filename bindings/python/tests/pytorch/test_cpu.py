@@ -33,11 +33,22 @@ def test_tensors_and_arrays_share_one_limit_with_tags_and_peaks():
     assert earlier.resize_(2 * MIB)[:MIB].all()
 
 
-def test_more_than_the_machine_has_left_raises_before_it_is_written():
+def test_more_than_the_machine_has_left_is_given_but_does_not_fit():
     highwater.torch.install(device="cpu")
     reading = highwater.device("cpu").memory()
-    with pytest.raises(torch.OutOfMemoryError, match="available"):
-        torch.empty((reading.available_bytes + reading.total_bytes) // 2, dtype=torch.uint8)
+    size = (reading.available_bytes + reading.total_bytes) // 2
+    assert not highwater.torch.pool().will_fit([size])
+    tensors = [torch.empty(size, dtype=torch.uint8) for _ in range(2)]
+    assert highwater.torch.pool().memory_stats()["allocated_bytes"] >= sum(map(len, tensors))
+
+
+def test_very_many_small_tensors_keep_pytorchs_alignment():
+    highwater.torch.install(device="cpu")
+    highwater.numpy.install()
+    pairs = [(torch.empty(index % 50 + 1), np.empty(index % 50 + 1)) for index in range(30_000)]
+    assert {(tensor.data_ptr() % 64, array.ctypes.data % 16) for tensor, array in pairs} == {(0, 0)}
+    stats = highwater.device("cpu").memory_stats()
+    assert stats["allocations"] - stats["frees"] < 20_000
 
 
 def test_the_profiler_sees_the_same_allocations():

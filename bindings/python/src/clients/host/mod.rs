@@ -1,0 +1,172 @@
+//! The CPU's side of the clients' pools, which stands in for `malloc`.
+//!
+//! A card's pool may keep all that it has ever needed. The host's RAM is shared with the rest of the process and of the
+//! machine, and programs count on what `malloc` does with it: memory is taken when it is written, and goes back when it
+//! is freed. This file has the calls, `idle` gives memory back, `slabs` packs small allocations, and `inherited` frees
+//! in a forked child.
+#![allow(unsafe_code)]
+
+pub mod idle;
+pub mod inherited;
+pub mod slabs;
+
+use std::ptr;
+
+use highwater::cpu::ram::{self, HugePages};
+use highwater::{Buffer, Error, Result, backend};
+
+use super::live::{self, Live};
+use super::{frames, lines, pools};
+use crate::call_sites;
+
+/// What PyTorch's own allocator gives, and what `malloc` does.
+pub const TENSOR_ALIGNMENT_BYTES: u64 = 64;
+pub const ARRAY_ALIGNMENT_BYTES: u64 = 16;
+
+/// Zeroes are written without asking which pages have RAM, below the first size while the pool grows, and otherwise
+/// below the second. Asking takes about as long as writing 32 KiB.
+const LAZY_ZEROES_BYTES: [u64; 2] = [16 << 10, 1 << 20];
+
+/// From here on a resize makes no second copy. Below, a copy into memory that has RAM is faster than page faults.
+const RESIZE_IN_PLACE_BYTES: u64 = 16 << 20;
+
+/// No bytes have the address 0, as on PyTorch's own allocator.
+#[inline]
+pub fn alloc(bytes: u64, alignment: u64) -> Result<u64> {
+    let shares_a_slab = (1..=slabs::MAX_BYTES).contains(&bytes) && live::is_crowded() && !call_sites::is_wanted();
+    let address = match shares_a_slab.then(|| slabs::alloc(bytes.next_multiple_of(alignment))).flatten() {
+        Some(address) => address,
+        // SAFETY: the CPU takes no stream.
+        None => unsafe { live::alloc(bytes, pools::CPU, 0) }?,
+    };
+    idle::note(bytes);
+    Ok(address)
+}
+
+/// False if the memory is not ours.
+#[inline]
+pub fn free(address: u64) -> bool {
+    // The likelier place comes first.
+    let is_crowded = live::is_crowded();
+    if is_crowded && slabs::free(address) {
+        return true;
+    }
+    let Some(Live { buffer, huge_pages, .. }) = live::take(address) else { return !is_crowded && slabs::free(address) };
+    drop(huge_pages);
+    give_back(buffer, address);
+    if !live::is_crowded() {
+        slabs::drop_spares();
+    }
+    true
+}
+
+/// The caller holds no lock.
+#[inline]
+fn give_back(buffer: Buffer, address: u64) {
+    let bytes = buffer.len();
+    if backend::is_inherited(buffer.device()) {
+        // SAFETY: the buffer is ours, and is dropped here.
+        return unsafe { inherited::discard(address..address + bytes.next_multiple_of(TENSOR_ALIGNMENT_BYTES)) };
+    }
+    drop(buffer);
+    idle::note(bytes);
+}
+
+/// # Safety
+///
+/// The bytes were just allocated.
+#[inline]
+pub unsafe fn zero(address: u64, bytes: u64) {
+    // SAFETY: the caller's promise, and the CPU's memory is private and anonymous.
+    unsafe {
+        if bytes < LAZY_ZEROES_BYTES[usize::from(!idle::is_growing())] {
+            pointer(address).write_bytes(0, bytes as usize);
+        } else {
+            ram::zero(address..address + bytes);
+        }
+    }
+}
+
+/// Asks for huge pages under an allocation, until it is freed or resized.
+pub fn request_huge_pages(address: u64) {
+    live::update(address, |live| {
+        // SAFETY: the request is dropped before the buffer is, or changes.
+        live.huge_pages = unsafe { HugePages::request(address..address + live.buffer.len()) }.map(Box::new);
+    });
+}
+
+/// What the allocation at `address` can hold, if it is ours.
+pub fn len(address: u64) -> Option<u64> {
+    live::update(address, |live| live.buffer.len()).or_else(|| slabs::len(address))
+}
+
+/// Returns the new address. After an error the allocation is as it was.
+///
+/// # Safety
+///
+/// `old_bytes` is the [`len`] of `old`, which nothing else uses meanwhile. `bytes` is not zero.
+pub unsafe fn resize(old: u64, old_bytes: u64, bytes: u64) -> Result<u64> {
+    let is_large = old_bytes.max(bytes) >= RESIZE_IN_PLACE_BYTES;
+    if !is_large && (old_bytes / 2..=old_bytes).contains(&bytes) {
+        return Ok(old);
+    }
+    // SAFETY: the caller's promise.
+    let (in_place, by_copying) =
+        unsafe { (|| resize_in_place(old, bytes), || resize_by_copying(old, old_bytes, bytes)) };
+    // A remnant would pin a page of the pool's, which may be far larger.
+    let resized = if is_large && bytes >= RESIZE_IN_PLACE_BYTES / 16 {
+        in_place().unwrap_or_else(by_copying)
+    } else {
+        by_copying().or_else(|error| in_place().unwrap_or(Err(error)))
+    };
+    resized.or_else(|error| if bytes <= old_bytes { Ok(old) } else { Err(error) })
+}
+
+/// `None` if the pool cannot do that with this allocation.
+///
+/// # Safety
+///
+/// As [`resize`].
+unsafe fn resize_in_place(old: u64, bytes: u64) -> Option<Result<u64>> {
+    let mut live = live::take(old)?;
+    live.huge_pages = None;
+    let old_bytes = live.buffer.len();
+    // SAFETY: the caller's promise, and a client's buffer is all committed.
+    let resized = lines::under_stack(|| unsafe { ram::resize(&mut live.buffer, bytes) });
+    if resized.is_ok() {
+        live.line = frames::users_line();
+    }
+    live::keep(*resized.as_ref().unwrap_or(&old), live);
+    idle::note(old_bytes.abs_diff(bytes));
+    match resized {
+        Err(Error::Unsupported { .. } | Error::Forked { .. }) => None,
+        resized => Some(resized),
+    }
+}
+
+/// # Safety
+///
+/// As [`resize`].
+unsafe fn resize_by_copying(old: u64, old_bytes: u64, bytes: u64) -> Result<u64> {
+    // With room to spare, so that growing in small steps copies each byte only a few times.
+    let roomy = if bytes > old_bytes { bytes.max(old_bytes + old_bytes / 8) } else { bytes };
+    let new = alloc(roomy, ARRAY_ALIGNMENT_BYTES)
+        .or_else(|error| if roomy > bytes { alloc(bytes, ARRAY_ALIGNMENT_BYTES) } else { Err(error) })?;
+    let kept_bytes = bytes.min(old_bytes);
+    // SAFETY: these are two live allocations, each of at least that length, and the old one is freed next.
+    unsafe {
+        if kept_bytes < RESIZE_IN_PLACE_BYTES {
+            pointer(new).copy_from_nonoverlapping(pointer(old), kept_bytes as usize);
+        } else {
+            // The pool counts both for a moment, but only one has RAM.
+            ram::zero(new..new + kept_bytes);
+            ram::carry(new, old..old + kept_bytes);
+        }
+    }
+    free(old);
+    Ok(new)
+}
+
+pub fn pointer(address: u64) -> *mut u8 {
+    ptr::with_exposed_provenance_mut(address as usize)
+}
