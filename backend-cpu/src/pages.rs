@@ -31,6 +31,9 @@ const GRANULARITY_BYTES: usize = ram::HUGE_PAGE_BYTES as usize;
 /// Moving one splits a huge page. Half the size held under 3% less in training, and moved twice as often.
 const FINEST_GRANULARITY_BYTES: u64 = 256 << 10;
 
+/// A range that grows opens this fraction more. Lower calls the kernel less, and counts more towards `ulimit -d`.
+const OPEN_AHEAD_DIVISOR: u64 = 32;
+
 /// From `linux/mman.h`. The libc crate has it for glibc only.
 const MREMAP_DONTUNMAP: c_int = 4;
 
@@ -120,6 +123,8 @@ impl Range {
         }
         let (from, to) = (at.offset.min(self.open.end), end.max(self.open.start));
         if from < self.open.start || to > self.open.end {
+            let ahead = (self.open.end - self.open.start) / OPEN_AHEAD_DIVISOR / FINEST_GRANULARITY_BYTES;
+            let to = if to > self.open.end { (to + ahead * FINEST_GRANULARITY_BYTES).min(self.bytes) } else { to };
             // SAFETY: the addresses lie in the range.
             unsafe { open(memory::pointer(at.allocation.0, from).cast(), (to - from) as usize) }?;
             self.open = self.open.start.min(from)..self.open.end.max(to);

@@ -32,7 +32,8 @@ def pattern(work: Callable[[], object]) -> Callable[[], object]:
     return work
 
 
-def ones(size: int) -> Any:
+def ones(size: int) -> np.ndarray:
+    """Or a tensor."""
     return library.ones(size, dtype=library.uint8)
 
 
