@@ -34,6 +34,9 @@ const FINEST_GRANULARITY_BYTES: u64 = 256 << 10;
 /// A range that grows opens this fraction more. Lower calls the kernel less, and counts more towards `ulimit -d`.
 const OPEN_AHEAD_DIVISOR: u64 = 32;
 
+/// A hole with this many seams is mapped afresh, which leaves two. Fewer calls the kernel more often.
+const SEAMS_TO_MEND: usize = 6;
+
 /// From `linux/mman.h`. The libc crate has it for glibc only.
 const MREMAP_DONTUNMAP: c_int = 4;
 
@@ -54,6 +57,8 @@ struct Ranges {
     left: HashMap<RawPage, Span>,
     left_by_address: BTreeMap<u64, RawPage>,
     last_page: u64,
+    /// The addresses at which the source and the target of the last move end, until any other change.
+    last_move: Option<(u64, u64)>,
 }
 
 struct Range {
@@ -63,6 +68,8 @@ struct Range {
     /// Where moved memory has begun or ended. The kernel may keep the mapping split there even after
     /// that memory has left, since it cannot join two parts that were first written while apart.
     seams: BTreeSet<u64>,
+    /// The end of each page, and of the memory that one has left, by its start.
+    occupied: BTreeMap<u64, u64>,
 }
 
 impl Pages {
@@ -76,26 +83,24 @@ fn address(span: Span) -> u64 {
 }
 
 impl Ranges {
-    /// Forgets where `page` has left its memory, and returns that.
-    fn take_left(&mut self, page: RawPage) -> Option<Span> {
-        self.left.remove(&page).inspect(|&span| _ = self.left_by_address.remove(&address(span)))
+    /// Forgets what `page` has left, which no longer has memory.
+    fn forget_left(&mut self, page: RawPage) {
+        let Some(span) = self.left.remove(&page) else { return };
+        self.left_by_address.remove(&address(span));
+        self.all.get_mut(&span.allocation).into_iter().for_each(|range| range.make_hole(span));
     }
 
     /// Gives back the memory that `page` has left.
     fn release_left(&mut self, page: RawPage) {
-        let Some(span) = self.take_left(page) else { return };
-        let seams = self.all.get(&span.allocation).map(|range| &range.seams);
-        let has_seam = seams.is_some_and(|seams| seams.range(span.offset..=span.offset + span.len).next().is_some());
-        // SAFETY: the span is a hole of ours. The advice frees its memory, unless that is locked. A new mapping frees
-        // that too, and can merge with its neighbours, as one that was moved cannot.
+        let Some(&span) = self.left.get(&page) else { return };
+        self.last_move = None;
+        // SAFETY: no page is mapped there. The advice frees the memory, unless it is locked. A new mapping frees that too.
         unsafe {
-            if has_seam || !ram::discard(address(span)..address(span) + span.len) {
-                let fresh = map_fresh(start(span).cast(), span.len as usize, PROT_READ | PROT_WRITE, MAP_FIXED);
-                if fresh == MAP_FAILED {
-                    ram::discard(address(span)..address(span) + span.len);
-                }
+            if !ram::discard(address(span)..address(span) + span.len) {
+                map_fresh(start(span).cast(), span.len as usize, PROT_READ | PROT_WRITE, MAP_FIXED);
             }
         }
+        self.forget_left(page);
     }
 
     /// Gives back the memory that any page has left within `span`.
@@ -147,6 +152,28 @@ impl Range {
             self.seams.extend(ends);
         }
         is_granted
+    }
+
+    /// Takes note that one mapping now covers the offsets.
+    fn remove_seams(&mut self, offsets: std::ops::Range<u64>) {
+        SEAMS.give_back(self.seams.extract_if(offsets, |_| true).count());
+    }
+
+    /// Takes note that nothing occupies `at` any more. Without the mending, a pool whose pages wander would spend the quota.
+    fn make_hole(&mut self, at: Span) {
+        self.occupied.remove(&at.offset);
+        let from = self.occupied.range(..at.offset).next_back().map_or(0, |(_, end)| *end);
+        let to = self.occupied.range(at.offset..).next().map_or(self.bytes, |(start, _)| *start);
+        let mut seams = self.seams.range(from..=to);
+        if let (Some(&first), Some(&last)) =
+            (seams.next(), seams.nth(SEAMS_TO_MEND - 2).map(|seam| seams.next_back().unwrap_or(seam)))
+        {
+            let (start, len) = (memory::pointer(at.allocation.0, first).cast(), (last - first) as usize);
+            // SAFETY: the addresses lie in a hole of this range.
+            if unsafe { map_fresh(start, len, PROT_READ | PROT_WRITE, MAP_FIXED) } != MAP_FAILED {
+                self.remove_seams(first + 1..last);
+            }
+        }
     }
 }
 
@@ -243,7 +270,7 @@ unsafe impl PageApi for Pages {
             padded.byte_add(head)
         };
         let range = RawAllocation(memory::handle(range.cast()));
-        self.ranges().all.insert(range, Range { bytes, open: 0..0, seams: BTreeSet::new() });
+        self.ranges().all.insert(range, Range { bytes, open: 0..0, seams: BTreeSet::new(), occupied: BTreeMap::new() });
         Ok(range)
     }
 
@@ -272,20 +299,31 @@ unsafe impl PageApi for Pages {
     unsafe fn map(&self, at: Span, page: RawPage) -> DriverResult<()> {
         let ranges = &mut *self.ranges();
         ranges.vacate(at);
+        let left = ranges.left.get(&page).copied();
+        // The kernel joins what was one mapping, and is side by side again.
+        let has_seam =
+            |left: Span| ranges.all.get(&left.allocation).is_none_or(|range| range.seams.contains(&left.offset));
+        let joins = left.is_some_and(|left| ranges.last_move == Some((address(left), address(at))) && !has_seam(left));
+        ranges.last_move = None;
         let unknown = || DriverError::new(DriverErrorKind::Other, "map", "the addresses are not reserved");
         let range = ranges.all.get_mut(&at.allocation).ok_or_else(unknown)?;
-        // SAFETY: `at` lies in a range of ours, and now holds nothing. What the page has left lies in another hole.
-        let has_moved = unsafe {
+        // SAFETY: `at` lies in a range of ours, and now holds nothing. What the page has left lies elsewhere.
+        let moved = unsafe {
             range.open(at)?;
-            match ranges.left.get(&page) {
-                Some(&left) if range.may_split(at) => move_memory(at, left)?,
-                _ => false,
+            match left {
+                Some(left) if range.may_split(at) => move_memory(at, left)?.then_some(left),
+                _ => None,
             }
         };
-        if has_moved {
-            ranges.take_left(page);
+        range.occupied.insert(at.offset, at.offset + at.len);
+        match moved {
+            Some(left) => {
+                range.remove_seams(at.offset + u64::from(!joins)..at.offset + at.len);
+                ranges.last_move = Some((address(left) + left.len, address(at) + at.len));
+                ranges.forget_left(page);
+            }
+            None => ranges.release_left(page),
         }
-        ranges.release_left(page);
         self.unwritten.add(address(at), at.len);
         Ok(())
     }
@@ -293,6 +331,7 @@ unsafe impl PageApi for Pages {
     unsafe fn unmap(&self, at: Span, page: RawPage) -> DriverResult<()> {
         self.unwritten.remove(address(at), at.len);
         let ranges = &mut *self.ranges();
+        ranges.last_move = None;
         ranges.left.insert(page, at);
         ranges.left_by_address.insert(address(at), page);
         Ok(())

@@ -394,3 +394,29 @@ fn a_page_that_is_mapped_where_another_was_starts_from_zeroes_and_keeps_its_byte
         range.destroy(0, second);
     });
 }
+
+#[test]
+fn pages_keep_their_memory_and_take_few_mappings_however_far_they_wander() {
+    let test = |range: &Range<'_>| {
+        let before = mappings();
+        forgo_huge_pages();
+        // A run that is longer than the quota, and then two pages that leapfrog for longer than it.
+        for (count, steps) in [(6000, 2), (2, 6000)] {
+            let mut pages: Vec<_> = (0..count).map(|slot| range.map_new(slot)).collect();
+            // SAFETY: the slots are mapped.
+            (0..count).for_each(|slot| unsafe { range.pointer(slot).write(1) });
+            for first in (1..=steps).map(|step| step * count) {
+                (first - count..).zip(&pages).for_each(|(slot, page)| _ = range.unmap(slot, *page));
+                if count == 2 {
+                    pages.reverse();
+                }
+                (first..).zip(&pages).for_each(|(slot, page)| _ = range.map(slot, *page));
+            }
+            assert!(mappings() < before + 100);
+            // SAFETY: as above.
+            assert!((0..count).all(|slot| unsafe { range.pointer(steps * count + slot).read() } == 1));
+            (steps * count..).zip(pages).for_each(|(slot, page)| range.destroy(slot, page));
+        }
+    };
+    in_own_process("pages_keep_their_memory_and_take_few_mappings_however_far_they_wander", || with_range(test));
+}
