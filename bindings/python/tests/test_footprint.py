@@ -31,7 +31,7 @@ def threads():
 
 
 def wait_until(is_done):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 20
     while not is_done():
         assert time.monotonic() < deadline
         time.sleep(0.1)
