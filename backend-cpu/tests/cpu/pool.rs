@@ -41,6 +41,8 @@ fn a_capped_margin_holds_less_than_the_default() {
     let builder = || Pool::builder(&cpu()).backing(Backing::Pages);
     let (capped, default) = (held(builder().max_margin(0.0).build().unwrap()), held(builder().build().unwrap()));
     assert!(capped < 1.1 && default > 1.25, "{capped} and {default}");
+    let page_under = |limit| builder().max_margin(0.0).limit(limit).build().unwrap().page_bytes();
+    assert_eq!([100 << 20, 1 << 30].map(page_under), [Some(128 << 10), Some(256 << 10)]);
     assert!(matches!(builder().max_margin(f64::NAN).build(), Err(Error::InvalidArgument(_))));
 }
 

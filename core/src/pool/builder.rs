@@ -13,6 +13,10 @@ use crate::types::{Backing, Error, Result};
 /// Stands in for the total of a device that states none.
 const NO_CEILING: u64 = 1 << 60;
 
+/// A pool with a cap on its margin has the finest pages only under a limit of fewer than this many, where what each buffer
+/// strands matters. Elsewhere its pages are twice that, and move half as often.
+const FINEST_PAGES_PER_LIMIT: u64 = 2048;
+
 /// The settings of a [`Pool`], from [`Pool::builder`].
 #[derive(Clone, Debug)]
 #[must_use]
@@ -193,7 +197,10 @@ impl PoolBuilder {
 
         let pages = pages.filter(|pages| self.backing.is_some() || pages.is_preferred());
         let granule = pages.map(|pages| match self.max_margin {
-            Some(_) => pages.finest_granularity_bytes(),
+            Some(_) => pages.finest_granularity_bytes().and_then(|finest| {
+                let is_tight = limit.is_some_and(|limit| limit / FINEST_PAGES_PER_LIMIT < finest);
+                pages.granularity_bytes().map(|usual| if is_tight { finest } else { usual.min(2 * finest) })
+            }),
             None => pages.granularity_bytes(),
         });
         let alignment = device.properties().alignment_bytes;
