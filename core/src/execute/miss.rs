@@ -7,6 +7,7 @@ use super::{Allocation, Executor};
 use crate::heap::{Owner, PageRun, Place, Slice};
 use crate::ledger::{Action, Holder, Refusal};
 use crate::plan::{self, Mapping, Miss, Step};
+use crate::policy::Part;
 use crate::source::{Forgotten, Reach, Source};
 use crate::sync::lock;
 use crate::tlsf::NodeId;
@@ -136,7 +137,7 @@ impl Executor {
     ) -> Result<T, Failure> {
         let mut serving = Serving {
             executor: self,
-            miss: self.source.with(|heap, _| Miss::new(heap, owner, bytes)),
+            miss: self.source.with(|heap, _| Miss::begin(heap, owner, bytes)),
             frees_at_once: false,
             has_too_many: false,
             has_trimmed: false,
@@ -191,6 +192,9 @@ impl<'a> Serving<'a> {
                     source.poll(asker, Reach::All);
                 }
                 Outcome::Free(blocks) => scratch = self.unlocked(scratch, || source.free_blocks(blocks))?,
+                Outcome::LacksAddresses if self.miss.owner.part == Part::Small => {
+                    source.with(|heap, _| self.miss.note_short(heap));
+                }
                 Outcome::LacksAddresses if self.has_trimmed => {
                     return Err(Failure::Short { growth_bytes: self.miss.bytes });
                 }

@@ -11,7 +11,7 @@ impl Executor {
     /// Waits for the last uses of idle memory, and gives back all that can be.
     pub fn trim_for(&self, asker: ArenaId) -> Result<()> {
         let released = self.unmap_released(true).and(self.release_idle(asker, true));
-        self.source.with(|heap, _| heap.policy.note_trim(heap.usage().allocated_bytes));
+        self.source.with(|heap, _| heap.note_trim());
         self.discard_stranded();
         self.publish();
         released

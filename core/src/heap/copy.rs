@@ -44,7 +44,7 @@ impl Heap {
             awaiting,
             blocks,
             views,
-            left_behind: Vec::new(),
+            left_behind: self.left_behind.iter().map(|left| left.without_place()).collect(),
             growables,
             is_frozen,
             resident,

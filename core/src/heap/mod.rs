@@ -242,9 +242,16 @@ impl Heap {
         self.sort_small_buffers();
     }
 
-    pub fn note_mapping(&mut self, bytes: u64, moves: u64, grows: bool, is_short: bool) {
-        self.policy.note_mapping(bytes, moves, grows);
+    pub fn note_mapping(&mut self, bytes: u64, moves: u64, growth_bytes: u64, is_short: bool) {
+        self.policy.note_mapping(bytes, moves);
+        if growth_bytes > 0 {
+            self.policy.note_growth(self.usage.reserved_bytes + growth_bytes, self.tlsf.ranges());
+        }
         self.usage.is_forced_to_move = is_short;
+    }
+
+    pub fn note_trim(&mut self) {
+        self.policy.note_trim(&self.config, self.usage.allocated_bytes);
     }
 
     fn sort_small_buffers(&mut self) {

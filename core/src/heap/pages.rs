@@ -27,11 +27,19 @@ impl Page {
 }
 
 /// A page's former place, where it is still mapped for the work that a stream queued in `epoch`.
+#[derive(Clone, Copy)]
 pub struct LeftBehind {
     pub place: NodeId,
     pub page: RawPage,
     arena: ArenaId,
     epoch: u64,
+}
+
+impl LeftBehind {
+    /// For a copy of the heap, which has no claimed ranges.
+    pub(super) fn without_place(self) -> Self {
+        Self { place: NodeId::NONE, ..self }
+    }
 }
 
 /// Part of a free range, by offsets in its segment.
@@ -123,6 +131,7 @@ impl Heap {
         segment.pages.remove(&node.offset);
         self.usage.eagerly_freed_bytes += node.bytes;
         let holes = Self::holes(segment.part);
+        self.tlsf[id].tag = ArenaId::HOLES.index() as u32;
         self.release_to(id, holes, true);
     }
 
@@ -137,7 +146,16 @@ impl Heap {
         self.left_behind.push(LeftBehind { place: id, page, arena: owner.arena, epoch });
     }
 
-    pub fn pages_left_behind(&self) -> impl ExactSizeIterator<Item = RawPage> {
+    /// Whether work may still use any of these claimed pages, here or at a place that it has left.
+    pub fn are_in_use(&self, pages: &[NodeId]) -> bool {
+        let is_left_behind = |&id: &NodeId| {
+            let raw = self.page(id).raw;
+            self.pages_left_behind().any(|page| page == raw)
+        };
+        pages.iter().any(|&id| !self.is_finished(id)) || pages.iter().any(is_left_behind)
+    }
+
+    pub fn pages_left_behind(&self) -> impl Iterator<Item = RawPage> {
         self.left_behind.iter().map(|left| left.page)
     }
 
@@ -175,6 +193,7 @@ impl Heap {
             if are_in_use {
                 self.tlsf[hole].mark = self.arenas.note_free(owner.arena);
             }
+            // A hole's tag is the arena that last grew into it.
             let next = self.tlsf[hole].neighbours()[1];
             if self.tlsf[next].is_free_in(Self::holes(owner.part)) {
                 self.tlsf[next].tag = owner.arena.index() as u32;

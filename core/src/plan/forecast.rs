@@ -67,7 +67,7 @@ pub fn forecast(copy: Heap, driver: Driver, spare: &dyn Fn() -> Spare, owner: Ow
 impl Trial<'_> {
     /// False if the cap on allocations is in the way.
     fn serve(&mut self, owner: Owner, bytes: u64) -> bool {
-        let mut miss = Miss::new(&mut self.heap, owner, bytes);
+        let mut miss = Miss::begin(&mut self.heap, owner, bytes);
         loop {
             self.heap.refresh();
             let plan = plan(&self.heap, &miss, &mut Vec::new());
@@ -106,7 +106,7 @@ impl Trial<'_> {
                     }
                 }
                 Step::AddAddresses(least) => {
-                    let [bytes, ..] = heap.config().address_range_sizes(least);
+                    let [bytes, ..] = heap.config().address_range_sizes(owner.part, least);
                     heap.add_addresses(RawAllocation(0), Extent { address: 0, bytes }, owner.part);
                 }
                 Step::Map(mapping) => {
@@ -124,7 +124,7 @@ impl Trial<'_> {
                     } else {
                         self.make_room(growth_bytes);
                     }
-                    miss = Miss::new(&mut self.heap, owner, bytes);
+                    miss = Miss::begin(&mut self.heap, owner, bytes);
                 }
             }
         }
@@ -187,7 +187,7 @@ impl Trial<'_> {
             return false;
         }
         let mut pages: Vec<_> = moved.iter().map(|&id| heap.page(id)).collect();
-        let are_in_use = moved.iter().any(|&id| !heap.is_finished(id));
+        let are_in_use = heap.are_in_use(&moved);
         for id in moved {
             if are_in_use { heap.leave_behind(id, owner) } else { heap.remove_page(id) }
         }

@@ -97,7 +97,8 @@ pub struct Miss {
 }
 
 impl Miss {
-    pub fn new(heap: &mut Heap, owner: Owner, bytes: u64) -> Self {
+    /// Also tells the growth policy, which decides whether a small buffer gets a page apart.
+    pub fn begin(heap: &mut Heap, owner: Owner, bytes: u64) -> Self {
         heap.note_miss(bytes);
         let config = heap.config();
         let is_apart = config.backing == Backing::Pages && owner.part == Part::Common && bytes <= config.small_bytes;
@@ -119,11 +120,9 @@ impl Miss {
     pub fn note(&mut self, plan: &Plan, heap: &mut Heap) {
         self.was_short |= plan.is_short;
         let allocated = heap.usage().allocated_bytes + self.bytes;
-        if plan.is_short {
-            heap.note_short();
-            if self.owner.part == Part::Small {
-                self.owner.part = Part::Common;
-            }
+        // A request that nothing could make room for says nothing about the job.
+        if plan.is_short && allocated <= heap.config().ceiling_bytes {
+            self.note_short(heap);
         }
         match &plan.step {
             Step::Poll => self.has_polled = true,
@@ -137,8 +136,16 @@ impl Miss {
                 self.may_release_freely = false;
                 (self.refused_bytes, self.available_bytes) = (None, None);
             }
-            Step::Map(mapping) => heap.note_mapping(self.bytes, mapping.moves, mapping.growth_bytes > 0, plan.is_short),
+            Step::Map(mapping) => heap.note_mapping(self.bytes, mapping.moves, mapping.growth_bytes, plan.is_short),
             _ => {}
+        }
+    }
+
+    /// Takes note of a lack of memory or addresses, after which small buffers lie among the rest.
+    pub fn note_short(&mut self, heap: &mut Heap) {
+        heap.note_short();
+        if self.owner.part == Part::Small {
+            self.owner.part = Part::Common;
         }
     }
 

@@ -22,7 +22,7 @@ pub fn plan(heap: &Heap, miss: &Miss, spare: &mut Vec<Slice>) -> Plan {
     let is_short = !miss.can_grow(heap, mapping.growth_bytes);
     let planned = |step| Plan { step, is_short };
     if is_short && miss.owner.part == Part::Small {
-        // From here on small buffers lie among the rest.
+        // From here on small buffers lie among the rest, so the common part takes over their idle ranges.
         return planned(Step::Merge);
     } else if is_short {
         let search = Search { piece_bytes: heap.config().granule_bytes, is_exhaustive: false };
@@ -77,6 +77,7 @@ fn with_room(heap: &Heap, miss: &Miss, can_alias: bool, spare: Vec<Slice>) -> Ma
     }
     if can_alias
         && config.max_margin.is_none()
+        && !policy.has_reserve()
         && let Some(apart) = Frontier::to_keep_growing(heap, miss)
     {
         return growing(heap, miss, &apart, grown.pieces);
@@ -137,12 +138,13 @@ fn gathering(heap: &Heap, miss: &Miss) -> Option<Mapping> {
 
 /// Cuts the hole down to the pages that are new or move.
 fn place(heap: &Heap, miss: &Miss, mut mapping: Mapping, is_short: bool) -> Step {
-    let (config, reserved) = (heap.config(), heap.usage().reserved_bytes + mapping.growth_bytes);
+    let (config, reserved) = (heap.config(), heap.usage().reserved_bytes);
     let moved_bytes = mapping.moved.iter().map(Slice::bytes).sum::<u64>();
     let room_bytes = mapping.hole.map_or(0, |hole| hole.bytes());
-    if let Some(page_bytes) = heap.policy.rounding_page_bytes(config, miss.bytes, reserved).filter(|_| !is_short) {
-        let rounded = mapping.growth_bytes.next_multiple_of(page_bytes);
-        mapping.page_bytes = mapping.page_bytes.max(page_bytes);
+    if let Some(rounding) = heap.policy.rounding(config, miss.bytes, reserved).filter(|_| !is_short) {
+        let most_bytes = (rounding.up_to_bytes - reserved).max(mapping.growth_bytes);
+        let rounded = mapping.growth_bytes.next_multiple_of(rounding.page_bytes).min(most_bytes);
+        mapping.page_bytes = mapping.page_bytes.max(rounding.page_bytes);
         if moved_bytes + rounded <= room_bytes && miss.can_grow(heap, rounded) {
             mapping.growth_bytes = rounded;
         }

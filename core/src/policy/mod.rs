@@ -95,9 +95,9 @@ impl GrowthPolicy {
     }
 
     /// Starts afresh from `allocated` bytes, but for the time that is spent.
-    pub fn note_trim(&mut self, allocated: u64) {
-        *self =
-            Self { time: self.time.clone(), peak_bytes: allocated, pages: self.pages_after_trim(), ..Self::default() };
+    pub fn note_trim(&mut self, config: &Config, allocated: u64) {
+        let pages = self.pages_after_trim(config);
+        *self = Self { time: self.time.clone(), peak_bytes: allocated, pages, ..Self::default() };
     }
 
     fn spend(&mut self, price: Price) {

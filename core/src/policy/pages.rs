@@ -1,5 +1,6 @@
 //! The growth policy on pages: what is worth a move, and how to lay memory out so as to need few.
 
+use super::sizes::PAGES_PER_BUFFER;
 use super::{Config, DriverTime, GrowthPolicy, Price, SLIGHT_DIVISOR};
 
 /// A buffer below this many of the smallest pages is never stitched, nor is a range below twice that
@@ -16,8 +17,8 @@ const NEAR_PEAK_DIVISOR: u64 = 64;
 /// use up the large ranges, and so bring on the next miss. A higher divisor is tighter at first, and maps more.
 const LEAST_SAVING_DIVISOR: u64 = 512;
 
-/// How often in a row a buffer must be slightly longer than the last to count as growing. Fewer stops moving it sooner,
-/// and mistakes more jobs for such a one.
+/// A buffer counts as growing once pages have moved for this many in a row, each slightly longer than the last. Fewer
+/// stops moving it sooner, and mistakes more jobs for such a one.
 const GROWING_STEPS: u32 = 16;
 
 /// After this many moves, a pool with room to spare gives small buffers pages of their own. Fewer suits a job that
@@ -43,10 +44,21 @@ pub(super) struct State {
     last_moved_bytes: u64,
     growing_steps: u32,
     has_kept_growing: bool,
-    /// Whether the pool has grown since the last trim, and how many trims in a row have followed growth.
-    has_grown: bool,
-    trims: u32,
-    peak_before_trim_bytes: u64,
+    /// The most that the pool has grown to since the last trim, and the most ranges that it had as it grew.
+    grown_to_bytes: u64,
+    ranges: u64,
+    /// Whether an earlier trim followed growth.
+    was_trimmed: bool,
+    /// How a pool that keeps being trimmed grows back.
+    regrowth: Option<Rounding>,
+}
+
+/// Growth in whole large pages, where the pool is sure to go on growing.
+#[derive(Clone, Copy)]
+pub struct Rounding {
+    pub page_bytes: u64,
+    /// It rounds nothing up past this many reserved bytes.
+    pub up_to_bytes: u64,
 }
 
 pub struct StitchThreshold {
@@ -65,19 +77,24 @@ impl GrowthPolicy {
     }
 
     /// Takes note of the mapping of a buffer of `bytes`, and pays for it.
-    pub fn note_mapping(&mut self, bytes: u64, moves: u64, grows: bool) {
+    pub fn note_mapping(&mut self, bytes: u64, moves: u64) {
         self.spend(Price::of_moves(moves));
         let (kept_growing, is_next_step) = (self.keeps_growing(bytes), self.is_next_step(bytes));
         let state = &mut self.pages;
         state.moves_before_views = state.moves_before_views.saturating_sub(moves);
         state.moves += moves;
-        state.has_grown |= grows;
         if kept_growing {
             (state.growing_steps, state.has_kept_growing) = (0, true);
         } else if moves > 0 && bytes != state.last_moved_bytes {
             (state.last_moved_bytes, state.growing_steps) =
                 (bytes, if is_next_step { state.growing_steps + 1 } else { 0 });
         }
+    }
+
+    /// Takes note that the pool grows to `reserved`, and is cut into `ranges`.
+    pub fn note_growth(&mut self, reserved: u64, ranges: u64) {
+        let state = &mut self.pages;
+        (state.grown_to_bytes, state.ranges) = (state.grown_to_bytes.max(reserved), state.ranges.max(ranges));
     }
 
     /// Whether holding `reserved` is too near the peak to be worth small savings. A user who caps the margin wants it
@@ -143,27 +160,33 @@ impl GrowthPolicy {
             && bytes >= self.peak_bytes / SLIGHT_DIVISOR
     }
 
-    /// The page to which growth for a buffer of `bytes` is rounded up, where the pool is sure to go on growing: back after
-    /// its usual trim, or under a buffer that keeps growing.
-    pub fn rounding_page_bytes(&self, config: &Config, bytes: u64, reserved: u64) -> Option<u64> {
-        let State { trims, peak_before_trim_bytes, has_kept_growing, .. } = self.pages;
-        match trims > 1 {
-            _ if self.was_short => None,
-            true => config.large_page_bytes(u64::MAX, peak_before_trim_bytes.max(reserved)),
-            false if has_kept_growing => config.large_page_bytes(bytes, reserved),
-            false => None,
+    /// How to round growth for a buffer of `bytes` in a pool that holds `reserved`: back to the peak before its usual trim,
+    /// or under a buffer that keeps growing.
+    pub fn rounding(&self, config: &Config, bytes: u64, reserved: u64) -> Option<Rounding> {
+        if self.was_short {
+            return None;
         }
+        let under_growing_buffer = || {
+            let room = config.ceiling_bytes.saturating_sub(reserved);
+            let page_bytes = config.large_page_bytes((bytes / PAGES_PER_BUFFER).min(room / SLIGHT_DIVISOR))?;
+            self.pages.has_kept_growing.then_some(Rounding { page_bytes, up_to_bytes: u64::MAX })
+        };
+        self.pages.regrowth.filter(|regrowth| reserved < regrowth.up_to_bytes).or_else(under_growing_buffer)
     }
 
-    pub(super) fn pages_after_trim(&self) -> State {
-        let State { trims, peak_before_trim_bytes, has_grown, .. } = self.pages;
-        match has_grown {
-            _ if self.was_short => State::default(),
-            true => {
-                State { trims: trims.saturating_add(1), peak_before_trim_bytes: self.peak_bytes, ..State::default() }
-            }
-            false => State { trims, peak_before_trim_bytes, ..State::default() },
+    /// Every other range may be a gap that strands a page, and all of those must fit in the room above the peak.
+    pub(super) fn pages_after_trim(&self, config: &Config) -> State {
+        let State { was_trimmed, regrowth, grown_to_bytes, ranges, .. } = self.pages;
+        if self.was_short {
+            return State::default();
+        } else if grown_to_bytes == 0 {
+            return State { was_trimmed, regrowth, ..State::default() };
         }
+        let up_to_bytes = regrowth.map_or(0, |regrowth| regrowth.up_to_bytes).max(grown_to_bytes);
+        let room = config.ceiling_bytes.saturating_sub(up_to_bytes);
+        let page_bytes = config.large_page_bytes(room / (ranges / 2).max(SLIGHT_DIVISOR)).filter(|_| was_trimmed);
+        let regrowth = page_bytes.map(|page_bytes| Rounding { page_bytes, up_to_bytes });
+        State { was_trimmed: true, regrowth, ..State::default() }
     }
 }
 
@@ -176,10 +199,10 @@ impl GrowthPolicy {
     }
 
     pub fn has_too_many_unused_views(&self, count: usize, pages: u64) -> bool {
-        let budgets = match self.was_short {
-            _ if self.prefers_moving() => 0,
-            true => VIEW_BUDGETS_IF_SHORT,
-            false => 1,
+        let budgets = match (self.prefers_moving(), self.was_short) {
+            (true, _) => 0,
+            (false, true) => VIEW_BUDGETS_IF_SHORT,
+            (false, false) => 1,
         };
         count > MAX_UNUSED_VIEWS || pages > budgets * DriverTime::full_moves()
     }

@@ -16,7 +16,7 @@ const PAGES_PER_LIMIT: u64 = 3072;
 
 /// The fewest pages under a buffer that makes the pool grow. More lets later buffers be stitched more closely from that
 /// memory, and maps more. A pool with room to spare needs that many only under its peak, and fewer under the buffer.
-const PAGES_PER_BUFFER: u64 = 64;
+pub(super) const PAGES_PER_BUFFER: u64 = 64;
 const PAGES_PER_BUFFER_IF_ROOMY: u64 = 4;
 
 /// A pool has room to spare while its peak is below this fraction of its ceiling. What it lays out loosely by then stays
@@ -131,12 +131,9 @@ impl Config {
         power_of_two_below(most).clamp(self.granule_bytes, self.unit_bytes)
     }
 
-    /// The page for a buffer of `bytes` in a pool that will grow to `peak_bytes` or more, unless pages are to be small.
-    /// Large ones strand some memory, which does no harm while each is a slight part of the room.
-    pub fn large_page_bytes(&self, bytes: u64, peak_bytes: u64) -> Option<u64> {
-        let room = self.ceiling_bytes.saturating_sub(peak_bytes);
-        let most = (bytes / PAGES_PER_BUFFER).min(room / SLIGHT_DIVISOR).min(peak_bytes).min(MAX_PAGE_BYTES);
-        let page = power_of_two_below(most);
+    /// The largest page of up to `most_bytes`, unless that is the smallest, or pages are to be small.
+    pub fn large_page_bytes(&self, most_bytes: u64) -> Option<u64> {
+        let page = power_of_two_below(most_bytes.min(MAX_PAGE_BYTES));
         (self.can_mix_sizes && self.max_margin.is_none() && page > self.granule_bytes).then_some(page)
     }
 
@@ -149,10 +146,11 @@ impl Config {
         })
     }
 
-    /// The address ranges to try, in turn, when `bytes` need one.
-    pub fn address_range_sizes(&self, bytes: u64) -> [u64; 3] {
+    /// The address ranges to try, in turn, when `bytes` of `part` need one. Small buffers leave addresses to the rest.
+    pub fn address_range_sizes(&self, part: Part, bytes: u64) -> [u64; 3] {
         let ceiling = self.ceiling_bytes.min(self.total_bytes);
-        [ceiling * ADDRESSES_PER_BYTE, ceiling / SCARCE_ADDRESSES_DIVISOR, 0]
+        let fair = ceiling / SCARCE_ADDRESSES_DIVISOR;
+        [if part == Part::Small { fair } else { ceiling * ADDRESSES_PER_BYTE }, fair, 0]
             .map(|size| size.max(bytes).next_multiple_of(self.granule_bytes))
     }
 

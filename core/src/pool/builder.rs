@@ -91,7 +91,8 @@ impl PoolBuilder {
     ///
     /// By default a block is 20 MiB, less under a small limit. Pages differ in size, from the driver's
     /// smallest up to 32 MiB: mapping costs the same at any size, so large buffers get large pages,
-    /// which are fast, and small ones get small pages, which strand less.
+    /// which are fast, and small ones get small pages, which strand less. A pool that keeps being trimmed,
+    /// or whose buffer keeps growing, also takes large pages while it has the room.
     pub fn unit_bytes(mut self, bytes: u64) -> Self {
         self.unit_bytes = Some(bytes);
         self

@@ -210,7 +210,8 @@ impl Sim {
         self.card().calls
     }
 
-    /// How many of those were to one method of a backend, such as `alloc`, `create_page`, `map` or `record_event`.
+    /// How many of those were to one method of [`DeviceApi`](crate::DeviceApi) or [`PageApi`](crate::backend::PageApi), by
+    /// its name there, such as `alloc`, `create_page`, `map` or `record_event`. Any other name has had none.
     ///
     /// ```
     /// let sim = highwater::sim::Sim::new(1 << 30);

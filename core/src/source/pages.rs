@@ -35,7 +35,7 @@ impl Source {
         let api = self.page_api()?;
         // SAFETY: each size is a multiple of the granularity, and above zero.
         let reserve = |bytes| self.device.taking(unsafe { api.reserve(bytes) }).map(|range| (range, bytes));
-        let [large, fair, least] = self.with(|heap, _| heap.config().address_range_sizes(bytes));
+        let [large, fair, least] = self.with(|heap, _| heap.config().address_range_sizes(part, bytes));
         let (range, bytes) = reserve(large).or_else(|_| reserve(fair)).or_else(|_| reserve(least))?;
         if bytes < large {
             self.with(|heap, _| heap.note_scarce_addresses());
@@ -57,8 +57,10 @@ impl Source {
     }
 
     /// Puts the claimed pages of `moved` into a claimed hole, and then new ones of up to
-    /// `page_bytes`. The hole stays claimed. If that fails, everything is released. Unless pages can be aliased, those
-    /// that move are finished.
+    /// `page_bytes`. The hole stays claimed. If that fails, everything is released.
+    ///
+    /// Finished pages are unmapped first. Pages that are in use, which move only where they can be aliased, are mapped a
+    /// second time, and leave their places behind.
     pub fn fill_hole(
         &self,
         hole: NodeId,
@@ -71,7 +73,7 @@ impl Source {
         let created =
             self.create_pages(growth_bytes, page_bytes, &mut new).inspect_err(|_| self.release_claimed(moved));
         let start = Instant::now();
-        let are_in_use = created.is_ok() && self.with(|heap, _| moved.iter().any(|&id| !heap.is_finished(id)));
+        let are_in_use = created.is_ok() && self.with(|heap, _| heap.are_in_use(moved));
         let mut result = created;
         if are_in_use {
             self.with(|heap, _| loose.extend(moved.iter().map(|&id| Loose::at(heap, id))));
@@ -80,18 +82,15 @@ impl Source {
         }
         loose.append(&mut new);
 
-        let (mut at, mut landed) = (self.with(|heap, _| heap.span(hole)), 0);
-        while let (Ok(()), Some(Loose { page, .. })) = (&result, loose.get(landed)) {
-            // SAFETY: the page is mapped nowhere or can be aliased, and the addresses lie in a claimed hole.
-            result = self
-                .page_api()
-                .map_err(Refusal::from)
-                .and_then(|api| self.device.taking(unsafe { api.map(Span { len: page.bytes, ..at }, page.raw) }));
-            at.offset += page.bytes;
-            landed += usize::from(result.is_ok());
-            if result.is_ok() && landed == moved.len() {
+        let mut landed = 0;
+        if result.is_ok() {
+            let (former, new) = loose.split_at(moved.len());
+            let mut at = self.with(|heap, _| heap.span(hole));
+            result = self.land(former, &mut at, &mut landed);
+            if !former.is_empty() {
                 self.count_move_time(start);
             }
+            result = result.and_then(|()| self.land(new, &mut at, &mut landed));
         }
         if result.is_err() {
             landed = self.unmap_again(hole, &loose[..landed]);
@@ -120,6 +119,18 @@ impl Source {
                 heap.fill_hole(hole, owner, &loose.iter().map(|loose| loose.page).collect::<Vec<_>>(), are_in_use);
             result.map(|()| hole).inspect_err(|_| filled.into_iter().for_each(|id| heap.release(id)))
         })
+    }
+
+    /// Maps `pages` one after another from `at`, which lies in a claimed hole, and counts them in `landed`.
+    fn land(&self, pages: &[Loose], at: &mut Span, landed: &mut usize) -> Result<(), Refusal> {
+        let api = self.page_api()?;
+        for Loose { page, .. } in pages {
+            // SAFETY: the page is mapped nowhere or can be aliased, and the addresses are vacant.
+            self.device.taking(unsafe { api.map(Span { len: page.bytes, ..*at }, page.raw) })?;
+            at.offset += page.bytes;
+            *landed += 1;
+        }
+        Ok(())
     }
 
     /// Unmaps the new pages at the end of those that landed in `hole`. Returns how many stay.
@@ -224,7 +235,7 @@ impl Source {
     /// Gives back finished idle pages that no view maps, up to `bytes`, and returns their sum. The caller holds
     /// the miss lock.
     pub fn release_pages(&self, bytes: u64) -> Result<u64> {
-        self.unmap_left_behind()?;
+        let unmapped = self.unmap_left_behind();
         let mut released = 0;
         let claimed = self.with(|heap, _| {
             let finished = heap.idle_ranges().filter(|&id| heap.is_finished(id) && !heap.is_frozen());
@@ -243,7 +254,7 @@ impl Source {
             kept.into_iter().for_each(|id| heap.release(id));
             claimed
         });
-        self.release_claimed_pages(&claimed).map(|()| released)
+        unmapped.and(self.release_claimed_pages(&claimed)).map(|()| released)
     }
 
     /// Gives back claimed pages that are finished and in no view.

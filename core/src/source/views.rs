@@ -7,6 +7,7 @@ use super::Source;
 use crate::driver::Span;
 use crate::heap::{ArenaId, PageRun, View, ViewId};
 use crate::ledger::{Extent, Refusal};
+use crate::policy::MISS_LOOK;
 use crate::types::Result;
 
 impl Source {
@@ -48,9 +49,10 @@ impl Source {
         })))
     }
 
-    /// Unmaps the oldest unused views while there are too many. The caller holds the miss lock.
+    /// Unmaps some of the oldest unused views if there are too many, and leaves the rest to later misses. The caller
+    /// holds the miss lock.
     pub(super) fn release_excess_views(&self) {
-        let count = self.with(|heap, _| heap.view_count());
+        let count = self.with(|heap, _| heap.view_count()).min(MISS_LOOK);
         let oldest =
             (0..count).map_while(|_| self.with(|heap, _| heap.has_too_many_views().then(|| heap.remove_oldest_view())));
         oldest.flatten().for_each(|view| _ = self.device.keep_error(self.destroy_view(view)));

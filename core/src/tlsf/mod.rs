@@ -88,6 +88,7 @@ pub struct Tlsf {
     nodes: Vec<Node>,
     /// Unused nodes, linked by `after`.
     spare: NodeId,
+    ranges: u32,
     lists: Vec<Bins>,
 }
 
@@ -109,7 +110,7 @@ impl IndexMut<NodeId> for Tlsf {
 
 impl Tlsf {
     pub fn new() -> Self {
-        Self { nodes: vec![Node::default()], spare: NodeId::NONE, lists: Vec::new() }
+        Self { nodes: vec![Node::default()], spare: NodeId::NONE, ranges: 0, lists: Vec::new() }
     }
 
     /// Makes the lists up to `last`, which must be done before they are used.
@@ -239,6 +240,7 @@ impl Tlsf {
         if self.spare == NodeId::NONE {
             self.add_spare();
         }
+        self.ranges += 1;
         let id = self.spare;
         self.spare = std::mem::replace(&mut self[id], node).after;
         id
@@ -252,6 +254,7 @@ impl Tlsf {
 
     #[inline]
     fn remove_node(&mut self, id: NodeId) {
+        self.ranges -= 1;
         self[id].after = std::mem::replace(&mut self.spare, id);
     }
 
@@ -269,6 +272,11 @@ impl Tlsf {
     /// The free ranges in every list.
     pub fn free_ranges(&self) -> impl Iterator<Item = NodeId> {
         (0..self.lists.len() as u32).flat_map(|list| self.smallest_first(ListId(list), 0))
+    }
+
+    /// How many there are, free or not.
+    pub fn ranges(&self) -> u64 {
+        self.ranges.into()
     }
 
     pub fn largest_class(&self, list: ListId) -> Option<Class> {

@@ -105,7 +105,7 @@ fn a_fault_while_pages_are_gathered_loses_nothing() {
     let mut failures = 0;
     for round in 0..400 {
         let kind = [DriverErrorKind::OutOfMemory, DriverErrorKind::Other][round % 2];
-        server.sim.fail_calls(server.random.below(60), 1, kind);
+        server.sim.fail_calls(server.random.below(60), 1 + server.random.below(2) * 40, kind);
         failures += u32::from(server.serve().is_err());
     }
     server.sim.fail_calls(0, 0, DriverErrorKind::Other);
@@ -173,4 +173,71 @@ fn a_pool_that_keeps_growing_back_after_a_trim_takes_large_pages_if_it_has_room(
         };
         assert_eq!(std::array::from_fn(pages_of_a_step), expected);
     }
+}
+
+#[test]
+fn a_pool_takes_large_pages_only_back_to_its_peak_before_the_trims() {
+    let sim = Sim::new(4 * GIB);
+    let pool = pool_on(&sim, Backing::Pages);
+    for _ in 0..3 {
+        drop(pool.alloc(18 * MIB).unwrap());
+        assert_eq!(pool.reserved_bytes(), 18 * MIB);
+        pool.trim().unwrap();
+    }
+    let all: Vec<_> = (0..750).map(|_| pool.alloc(4 * MIB).unwrap()).collect();
+    let _half: Vec<_> = all.into_iter().step_by(2).collect();
+    pool.alloc(2 * GIB).unwrap();
+}
+
+#[test]
+fn a_trimmed_pool_takes_no_pages_that_its_gaps_could_strand_past_the_limit() {
+    let sim = Sim::new(4 * GIB);
+    let pool = pool_on(&sim, Backing::Pages);
+    for last_bytes in [0, 0, 0, 2 * GIB] {
+        let all: Vec<_> = (0..750).map(|_| pool.alloc(4 * MIB).unwrap()).collect();
+        let half: Vec<_> = all.into_iter().step_by(2).collect();
+        drop((pool.alloc(last_bytes).unwrap(), half));
+        pool.trim().unwrap();
+    }
+}
+
+#[test]
+fn no_one_allocation_pays_for_unmapping_all_the_views() {
+    let mut server = Server::new(Sim::new(80 * GIB), Some(Server::FULL_BYTES / 100 * 112));
+    let mut most = 0;
+    while server.sim.device().stats().eagerly_freed_bytes == 0 {
+        let bytes = server.evict();
+        let measured = |_| {
+            let before = server.sim.driver_calls();
+            let buffer = server.alloc(bytes).unwrap();
+            most = most.max(server.sim.driver_calls() - before);
+            buffer
+        };
+        let request = (0..32).map(measured).collect();
+        server.requests.push(request);
+    }
+    assert!(most < 3000, "{most}");
+}
+
+#[test]
+fn small_buffers_need_no_addresses_of_their_own() {
+    let sim = Sim::builder(8 * GIB).without_page_aliases().address_space_bytes(32 * GIB).build();
+    let (pool, mut random) = (pool_on(&sim, Backing::Pages), Random(1));
+    let mut live: Vec<_> = (0..50).map(|_| None).collect();
+    for _ in 0..2000 {
+        let index = random.below(50) as usize;
+        live[index] = None;
+        live[index] = Some(pool.alloc(if index % 2 == 0 { 4096 } else { MIB + random.below(60 * MIB) }).unwrap());
+    }
+    assert!(sim.device().stats().pages_moved > 256);
+    let _small: Vec<_> = (0..2000).map(|_| pool.alloc(MIB / 2).unwrap()).collect();
+}
+
+#[test]
+fn a_buffer_that_keeps_growing_uses_what_was_reserved() {
+    let pool = pool_on(&Sim::new(80 * GIB), Backing::Pages);
+    pool.reserve(820 * MIB).unwrap();
+    let mut x = pool.alloc(200 * MIB).unwrap();
+    (0..200).for_each(|_| x = pool.alloc(x.len() + MIB).unwrap());
+    assert!(pool.reserved_bytes() < 850 * MIB, "{}", pool.reserved_bytes());
 }
