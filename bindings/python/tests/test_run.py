@@ -12,6 +12,8 @@ from textwrap import dedent
 
 import pytest
 
+from highwater import _farewell
+
 HIGHWATER = Path(sysconfig.get_path("scripts"), "highwater")
 RUN = [HIGHWATER, "run", "--device", "cpu"]
 ALLOCATE = "import numpy; kept = numpy.ones(8 << 20, 'uint8')\n"
@@ -79,6 +81,23 @@ def test_pythons_options_reach_the_script():
 def test_the_peak_is_told_in_one_line():
     done = finish(*RUN, "--limit", "1GiB", write("job.py", ALLOCATE + "del kept"))
     assert re.fullmatch(r"highwater: cpu peaked at 8\.0 MiB in use .* limit of 1\.0 GiB\n", done.stderr)
+
+
+def test_the_line_tells_the_time_of_moves_and_what_more_room_would_save():
+    job = """
+        import numpy, random
+        random.seed(1)
+        live = []
+        for _ in range(2000):
+            try:
+                live.append(numpy.empty(random.randint(1 << 20, 8 << 20), "uint8"))
+            except MemoryError:
+                del live[random.randrange(len(live))]
+    """
+    done = finish(*RUN, "--limit", "64MiB", write("job.py", job))
+    assert float(re.search(r"and spent (.*) s moving pages", done.stderr)[1]) > 0
+    # The CPU's pool would stay as tight with more room, so only a card's has the second part.
+    assert _farewell._moves(2 * 10**9, 10**9) == ", and spent 2.00 s moving pages, of which more room would save 1.00 s"
 
 
 @pytest.mark.parametrize("first", ["numpy", "highwater", "highwater.numpy", "numpy.linalg"])

@@ -350,7 +350,8 @@ impl Pool {
     }
 
     /// Like [`trim`](Self::trim), but keeps about `idle_bytes` of the idle pages or blocks, and waits for no stream. It
-    /// leaves what a stream may still use, what was [reserved](Self::reserve), and pinned host memory.
+    /// leaves what a stream may still use, what was [reserved](Self::reserve), and pinned host memory. On CUDA and ROCm a
+    /// free waits for every stream, so blocks go back only while all streams are idle.
     ///
     /// ```
     /// # let pool = highwater::Pool::builder(highwater::sim::Sim::new(8 << 30).device()).build()?;
