@@ -8,8 +8,8 @@
 //! `mremap`, which moves page tables and copies nothing. No file is open, and a forked child gets its own copy, as of
 //! any heap memory.
 //!
-//! A move costs mappings, and so has a [`Quota`]. Past it, and before Linux 5.7, the memory goes
-//! back to the system and the page starts from zeroes, which costs only the page faults.
+//! A move costs mappings, and so has a [`Quota`]. Past it, before Linux 5.7, and where a move is [not safe](can_move),
+//! the memory goes back to the system and the page starts from zeroes, which costs only the page faults.
 #![allow(unsafe_code)]
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -94,10 +94,14 @@ impl Ranges {
     fn release_left(&mut self, page: RawPage) {
         let Some(&span) = self.left.get(&page) else { return };
         self.last_move = None;
-        // SAFETY: no page is mapped there. The advice frees the memory, unless it is locked. A new mapping frees that too.
+        let (first, len) = (start(span).cast(), span.len as usize);
+        // SAFETY: no page is mapped there.
         unsafe {
-            if !ram::discard(address(span)..address(span) + span.len) {
-                map_fresh(start(span).cast(), span.len as usize, PROT_READ | PROT_WRITE, MAP_FIXED);
+            // Locked memory needs the second advice, or before Linux 5.18 a new mapping, which `mlockall` may fill again.
+            if libc::madvise(first, len, libc::MADV_DONTNEED) != 0
+                && libc::madvise(first, len, libc::MADV_DONTNEED_LOCKED) != 0
+            {
+                map_fresh(first, len, PROT_READ | PROT_WRITE, MAP_FIXED);
             }
         }
         self.forget_left(page);
@@ -181,6 +185,31 @@ impl Drop for Range {
     fn drop(&mut self) {
         SEAMS.give_back(self.seams.len());
     }
+}
+
+/// Whether the memory at `from` lies in one of the kernel's mappings, and is not locked in RAM.
+///
+/// Most kernels refuse to move several mappings only after they have unmapped the target, where another thread may then
+/// map. And a move unlocks the addresses that it leaves, on some kernels with the rest of their mapping.
+///
+/// # Safety
+///
+/// The addresses are ours.
+unsafe fn can_move(from: Span) -> bool {
+    let (first, len, extra) = (start(from).cast::<c_void>(), from.len as usize, ram::page_bytes() as usize);
+    // SAFETY: neither question changes a byte. The mapping grows only into free addresses, which are given back at once.
+    unsafe {
+        // On anonymous memory this does nothing, and fails if any is locked.
+        if libc::msync(first, len, libc::MS_INVALIDATE) != 0 {
+            return false;
+        }
+        // Growing in place gives `EFAULT` for several mappings, and `ENOMEM` for one, unless it ends its range.
+        if libc::mremap(first, len, len + extra, 0) == MAP_FAILED {
+            return io::Error::last_os_error().raw_os_error() == Some(libc::ENOMEM);
+        }
+        libc::munmap(first.byte_add(len), extra);
+    }
+    true
 }
 
 /// Moves the memory of `from`, which stays open. If the kernel refuses, `to` is left with zeroes, and this is false.
@@ -311,7 +340,7 @@ unsafe impl PageApi for Pages {
         let moved = unsafe {
             range.open(at)?;
             match left {
-                Some(left) if range.may_split(at) => move_memory(at, left)?.then_some(left),
+                Some(left) if can_move(left) && range.may_split(at) => move_memory(at, left)?.then_some(left),
                 _ => None,
             }
         };

@@ -420,3 +420,63 @@ fn pages_keep_their_memory_and_take_few_mappings_however_far_they_wander() {
     };
     in_own_process("pages_keep_their_memory_and_take_few_mappings_however_far_they_wander", || with_range(test));
 }
+
+/// Most kernels refuse such a move only after they have unmapped its target, where another thread may then map. The
+/// others bring the split along, which no quota has paid for.
+#[test]
+fn a_page_that_lies_in_two_mappings_starts_from_zeroes_and_does_not_move() {
+    with_range(|range| {
+        let page = range.map_new(0);
+        range.fill(0, 1);
+        // SAFETY: the slot is mapped, and the advice changes no bytes.
+        assert_eq!(unsafe { libc::madvise(range.pointer(0).cast(), PAGE as usize / 2, libc::MADV_DONTDUMP) }, 0);
+        range.map(2, range.unmap(0, page));
+        assert!(range.holds(2, 0));
+        range.destroy(2, page);
+    });
+}
+
+#[test]
+fn the_last_page_of_a_range_moves_and_takes_no_addresses_beyond_it() {
+    in_own_process("the_last_page_of_a_range_moves_and_takes_no_addresses_beyond_it", || {
+        with_range(|range| {
+            let end = (512 << 30) / PAGE;
+            let page = range.map_new(end - 1);
+            range.fill(end - 1, 1);
+            range.map(end - 3, range.unmap(end - 1, page));
+            assert!(range.holds(end - 3, 1));
+            // SAFETY: it reads no memory, and writes one flag.
+            assert_eq!(unsafe { libc::mincore(range.pointer(end).cast(), 1, &mut 0) }, -1);
+            range.destroy(end - 3, page);
+        });
+    });
+}
+
+#[test]
+fn under_mlockall_pages_stay_locked_and_holes_take_no_ram() {
+    const LEN: u64 = 128 << 10;
+    in_own_process("under_mlockall_pages_stay_locked_and_holes_take_no_ram", || {
+        let api = api();
+        let api = api.pages().unwrap();
+        // SAFETY: each page is mapped at empty addresses, and unmapped from where it lies. The rest changes no bytes.
+        unsafe {
+            // It takes 3 MiB of `ulimit -l`.
+            let locked = (libc::mlockall(libc::MCL_FUTURE) == 0).then(|| api.reserve(8 * LEN).ok());
+            let Some(allocation) = locked.flatten() else {
+                libc::munlockall();
+                return;
+            };
+            let at = |index: u64| Span { allocation, offset: index * LEN, len: LEN };
+            let [stays, moves, follows] = [(); 3].map(|()| api.create_page(LEN).unwrap());
+            api.map(at(0), stays).and_then(|()| api.map(at(1), moves)).unwrap();
+            api.unmap(at(1), moves).and_then(|()| api.map(at(3), moves)).unwrap();
+            let (hole, mut is_resident) = ((allocation.0 + LEN) as *mut libc::c_void, 0);
+            assert_eq!(libc::mincore(hole, 1, &raw mut is_resident), 0);
+            // Linux 5.18 brought the advice.
+            assert!(is_resident & 1 == 0 || libc::madvise(hole, 0, libc::MADV_DONTNEED_LOCKED) != 0);
+            api.map(at(1), follows).unwrap();
+            let is_locked = |index| libc::msync((allocation.0 + index * LEN) as _, 1, libc::MS_INVALIDATE) != 0;
+            assert_eq!([0, 1, 3].map(is_locked), [true; 3]);
+        }
+    });
+}
