@@ -80,6 +80,7 @@ unsafe impl DeviceApi for Cpu {
     unsafe fn discard(&self, span: Span) {
         // SAFETY: the span is live, and its values are not needed.
         unsafe { crate::large::discard(start(span), span.len as usize) };
+        self.pages.unwritten.note_discarded(memory::handle(start(span)), span.len);
     }
 
     unsafe fn write(&self, _: RawStream, dst: Span, src: &[u8]) -> DriverResult<()> {

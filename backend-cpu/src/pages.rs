@@ -29,7 +29,7 @@ use crate::{memory, ram};
 const GRANULARITY_BYTES: usize = ram::HUGE_PAGE_BYTES as usize;
 
 /// In training it held under 3% less than twice the size, and moved twice as often.
-const FINEST_GRANULARITY_BYTES: u64 = 128 << 10;
+pub(crate) const FINEST_GRANULARITY_BYTES: u64 = 128 << 10;
 
 /// A range that grows opens this fraction more. Lower calls the kernel less, and counts more towards `ulimit -d`.
 const OPEN_AHEAD_DIVISOR: u64 = 32;

@@ -4,7 +4,7 @@ use std::process::Command;
 use std::sync::Mutex;
 use std::{env, fs, thread};
 
-use highwater_core::backend::{PageApi, RawAllocation, RawPage, Span};
+use highwater_core::backend::{PageApi, RawAllocation, RawPage, Span, unwritten_bytes};
 use highwater_core::{Backing, DriverErrorKind, Pool};
 
 use crate::{api, cpu};
@@ -449,6 +449,33 @@ fn the_last_page_of_a_range_moves_and_takes_no_addresses_beyond_it() {
             assert_eq!(unsafe { libc::mincore(range.pointer(end).cast(), 1, &mut 0) }, -1);
             range.destroy(end - 3, page);
         });
+    });
+}
+
+#[test]
+fn the_finest_pages_count_as_unwritten() {
+    in_own_process("the_finest_pages_count_as_unwritten", || {
+        let cpu = cpu();
+        let pool = Pool::builder(&cpu).limit(64 << 20).max_margin(0.01).build().unwrap();
+        let _buffers: Vec<_> = (0..256).map(|_| pool.alloc(128 << 10).unwrap()).collect();
+        assert_eq!(unwritten_bytes(&cpu), Some(pool.reserved_bytes()));
+    });
+}
+
+#[test]
+fn gaps_that_a_trim_took_the_ram_from_count_as_unwritten_again() {
+    in_own_process("gaps_that_a_trim_took_the_ram_from_count_as_unwritten_again", || {
+        const LEN: u64 = 512 << 10;
+        for backing in [Backing::Pages, Backing::Blocks] {
+            let cpu = cpu();
+            let pool = Pool::builder(&cpu).backing(backing).build().unwrap();
+            let mut buffers: Vec<_> = (0..128).map(|_| pool.alloc(LEN).unwrap()).collect();
+            buffers.iter_mut().for_each(|buffer| buffer.fill(0, LEN, 1).unwrap());
+            let before = unwritten_bytes(&cpu).unwrap();
+            let _kept = Vec::from_iter(buffers.into_iter().step_by(2));
+            pool.trim().unwrap();
+            assert!(unwritten_bytes(&cpu).unwrap() > before + 48 * LEN, "on {backing:?}");
+        }
     });
 }
 
