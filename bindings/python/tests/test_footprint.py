@@ -273,3 +273,11 @@ def test_very_many_small_arrays_pause_and_fork():
         cache += [np.empty(100) for _ in range(6000)]
     assert len({array.ctypes.data for array in cache}) == len(cache)
     in_child(replace_half)
+
+
+@alone
+def test_a_resize_copies_if_the_only_room_is_in_the_arrays_own_page():
+    highwater.numpy.install(limit="64MiB", backing="pages", unit_bytes="64MiB")
+    array = np.ones(20 * MIB, np.uint8)
+    array.resize(24 * MIB, refcheck=False)
+    assert array.sum() == 20 * MIB

@@ -115,7 +115,11 @@ pub unsafe fn resize(old: u64, old_bytes: u64, bytes: u64) -> Result<u64> {
         unsafe { (|| resize_in_place(old, bytes), || resize_by_copying(old, old_bytes, bytes)) };
     // A remnant would pin a page of the pool's, which may be far larger.
     let resized = if is_large && bytes >= RESIZE_IN_PLACE_BYTES / 16 {
-        in_place().unwrap_or_else(by_copying)
+        match in_place() {
+            // That needs new pages, where a copy may fit in the idle part of those that the pool has.
+            Some(Err(error @ Error::OutOfMemory(_))) => by_copying().or(Err(error)),
+            resized => resized.unwrap_or_else(by_copying),
+        }
     } else {
         by_copying().or_else(|error| in_place().unwrap_or(Err(error)))
     };
