@@ -28,6 +28,9 @@ const PAGES_PER_FAULT: usize = 8;
 /// A buffer that moves in order to grow gets addresses for this many times its length.
 const GROWTH_FACTOR: u64 = 64;
 
+/// Under `ulimit -v` it gets only this fraction more than its length, since the rest of the process needs addresses too.
+const SCARCE_GROWTH_DIVISOR: u64 = 4;
+
 static HUGE_RANGES: Quota = Quota::new();
 
 /// The system's page.
@@ -117,7 +120,17 @@ pub unsafe fn resize(buffer: &mut Buffer, len: u64) -> Result<u64> {
     // SAFETY: the CPU's work is over when its call returns, it has no views, and its new pages are all zero.
     unsafe {
         let carry = |to, from: Span| carry(address(to), address(from)..address(from) + from.len);
-        backend::refit(buffer, len, len.saturating_mul(GROWTH_FACTOR), carry).map(address)
+        backend::refit(buffer, len, addresses_to_grow(len), carry).map(address)
+    }
+}
+
+fn addresses_to_grow(len: u64) -> u64 {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: it writes only `limit`.
+    unsafe { libc::getrlimit(libc::RLIMIT_AS, &raw mut limit) };
+    match limit.rlim_cur {
+        libc::RLIM_INFINITY => len.saturating_mul(GROWTH_FACTOR),
+        _ => len.saturating_add(len / SCARCE_GROWTH_DIVISOR),
     }
 }
 

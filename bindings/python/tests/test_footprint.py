@@ -281,3 +281,18 @@ def test_a_resize_copies_if_the_only_room_is_in_the_arrays_own_page():
     array = np.ones(20 * MIB, np.uint8)
     array.resize(24 * MIB, refcheck=False)
     assert array.sum() == 20 * MIB
+
+
+@alone
+def test_a_resize_leaves_addresses_for_others_under_ulimit_v():
+    def mapped_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+
+    highwater.numpy.install()
+    array = np.ones(20 * MIB, np.uint8)
+    before = mapped_bytes()
+    resource.setrlimit(resource.RLIMIT_AS, (before + 4096 * MIB, resource.getrlimit(resource.RLIMIT_AS)[1]))
+    for mebibytes in (48, 50, 60):
+        array.resize(mebibytes * MIB, refcheck=False)
+    assert array.sum() == 20 * MIB
+    assert mapped_bytes() - before < 512 * MIB
