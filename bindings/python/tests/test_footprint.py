@@ -296,3 +296,17 @@ def test_a_resize_leaves_addresses_for_others_under_ulimit_v():
         array.resize(mebibytes * MIB, refcheck=False)
     assert array.sum() == 20 * MIB
     assert mapped_bytes() - before < 512 * MIB
+
+
+@alone
+def test_zeros_ask_for_no_huge_pages_on_a_numpy_whose_own_do_not():
+    def has_asked():
+        return " hg " in Path("/proc/self/smaps").read_text()
+
+    np.__version__ = "2.1.3"
+    highwater.numpy.install()
+    _zeros = np.zeros(64 * MIB, np.uint8)
+    assert not has_asked()
+    _empty = np.empty(64 * MIB, np.uint8)
+    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    assert has_asked() == (setting.exists() and "[madvise]" in setting.read_text())

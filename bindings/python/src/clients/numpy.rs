@@ -20,7 +20,11 @@ const CAPSULE_NAME: &CStr = c"mem_handler";
 
 /// NumPy's own allocator asks for huge pages from this size on, unless `NUMPY_MADVISE_HUGEPAGE` is 0.
 const HUGE_PAGES_FROM_BYTES: usize = 4 << 20;
-static WANTS_HUGE_PAGES: AtomicBool = AtomicBool::new(false);
+static MALLOC_WANTS_HUGE_PAGES: AtomicBool = AtomicBool::new(false);
+static CALLOC_WANTS_HUGE_PAGES: AtomicBool = AtomicBool::new(false);
+
+/// Before this version it asks for none under zeroes, so that a sparse array takes little RAM.
+const HUGE_ZEROES_SINCE: [u32; 2] = [2, 2];
 
 /// `PyDataMem_Handler`.
 #[repr(C)]
@@ -38,7 +42,10 @@ struct Handler {
 /// Takes NumPy's `_ARRAY_API`. Call it once.
 #[pyfunction]
 pub fn client_hook_numpy(table: &Bound<'_, PyAny>, wants_huge_pages: bool) -> PyResult<()> {
-    WANTS_HUGE_PAGES.store(wants_huge_pages, Ordering::Relaxed);
+    let version: String = table.py().import("numpy")?.getattr("__version__")?.extract()?;
+    let has_huge_zeroes = version.split('.').map_while(|part| part.parse::<u32>().ok()).ge(HUGE_ZEROES_SINCE);
+    MALLOC_WANTS_HUGE_PAGES.store(wants_huge_pages, Ordering::Relaxed);
+    CALLOC_WANTS_HUGE_PAGES.store(wants_huge_pages && has_huge_zeroes, Ordering::Relaxed);
     let checked = |pointer: *mut c_void| if pointer.is_null() { Err(PyErr::fetch(table.py())) } else { Ok(pointer) };
     let mut name = [0; 127];
     name[..9].copy_from_slice(b"highwater");
@@ -65,20 +72,25 @@ fn pointer_from(work: impl FnOnce() -> highwater::Result<u64>) -> *mut u8 {
     host::pointer(address)
 }
 
-extern "C" fn malloc(_former: *mut c_void, bytes: usize) -> *mut u8 {
+#[inline]
+fn alloc(bytes: usize, wants_huge_pages: &AtomicBool) -> *mut u8 {
     pointer_from(|| {
         // To NumPy, null is a failure even for no bytes.
         let address = host::alloc(bytes.max(1) as u64, host::ARRAY_ALIGNMENT_BYTES)?;
-        if bytes >= HUGE_PAGES_FROM_BYTES && WANTS_HUGE_PAGES.load(Ordering::Relaxed) {
+        if bytes >= HUGE_PAGES_FROM_BYTES && wants_huge_pages.load(Ordering::Relaxed) {
             host::request_huge_pages(address);
         }
         Ok(address)
     })
 }
 
-extern "C" fn calloc(former: *mut c_void, count: usize, item_bytes: usize) -> *mut u8 {
+extern "C" fn malloc(_former: *mut c_void, bytes: usize) -> *mut u8 {
+    alloc(bytes, &MALLOC_WANTS_HUGE_PAGES)
+}
+
+extern "C" fn calloc(_former: *mut c_void, count: usize, item_bytes: usize) -> *mut u8 {
     let bytes = count.saturating_mul(item_bytes);
-    let start = malloc(former, bytes);
+    let start = alloc(bytes, &CALLOC_WANTS_HUGE_PAGES);
     if !start.is_null() {
         // SAFETY: the bytes were just allocated.
         unsafe { host::zero(start.addr() as u64, bytes as u64) };
