@@ -130,6 +130,8 @@ pub use highwater_core::{
 };
 // These are for backends and bindings, whose authors find them in the documentation of `highwater-core`.
 #[doc(hidden)]
+pub use highwater_core::Role;
+#[doc(hidden)]
 pub use highwater_core::{DeviceApi, backend};
 #[cfg(feature = "explain")]
 #[doc(inline)]

@@ -1,13 +1,11 @@
 //! `highwater explain`: what a recording shows, in words, as JSON or as a page.
 
-use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
-use highwater::explain::{Explanation, Recording};
+use highwater::explain::{Explanation, Output, Recording};
 
-use crate::files::{check_distinct, read, shown};
+use crate::files::{check_outputs, read, write};
 use crate::progress;
 use crate::text::escaped_json;
 
@@ -26,11 +24,11 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
-    check_distinct([&args.file].into_iter().chain(&args.html))?;
+    check_outputs(&Vec::from_iter([&args.file].into_iter().chain(&args.later)), &[(Output::Page, &args.html)])?;
     let (recording, explanation) = explain(&args.file)?;
     let saved = args.html.as_ref().map_or(Ok(()), |path| {
         let title = args.file.file_name().unwrap_or_default().to_string_lossy();
-        fs::write(path, recording.page(&title)).with_context(|| format!("could not write {}", shown(path)))
+        write(Output::Page, path, |file| file.write_all(recording.page(&title).as_bytes()))
     });
     drop(recording);
     let report = match &args.later {
@@ -47,7 +45,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
 }
 
 fn explain(path: &Path) -> anyhow::Result<(Recording, Explanation)> {
-    let recording = read(path, |input| Recording::read(input))?;
+    let recording = read(path)?;
     let _spinner = progress::spinner("finding the holders and the smallest limit");
     let explanation = recording.explain();
     Ok((recording, explanation))

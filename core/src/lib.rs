@@ -46,6 +46,8 @@ pub use ledger::{External, PeakScope};
 pub use paged::{BlockTable, CacheBlock, PagedCache};
 pub use pinned::HostBuffer;
 pub use pool::{BlockStats, Contents, PartStats, Pool, PoolBuilder, PoolStats, Pressure};
+#[doc(hidden)]
+pub use types::Role;
 pub use types::{
     AttrValue, Backing, ByKind, CallStack, Cause, DType, DeviceAttr, DriverError, DriverErrorKind, Element, Error, Fit,
     Frame, MemoryKind, OutOfMemory, PciAddress, PoolFigures, Process, Processes, Reading, Result, SiteStats, Stats,

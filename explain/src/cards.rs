@@ -1,5 +1,7 @@
 //! Common cards, and how much of each a program can have.
 
+use crate::recording::Kind;
+
 /// What a CUDA context took of an H200. Libraries such as cuBLAS and NCCL take more.
 pub(crate) const CONTEXT_BYTES: u64 = 524 << 20;
 
@@ -47,6 +49,12 @@ impl Card {
     pub fn named(name: &str) -> Option<Self> {
         let plain = |name: &str| name.to_lowercase().replace([' ', '-', '_'], "");
         Self::ALL.iter().copied().find(|card| [card.id, card.name].map(plain).contains(&plain(name)))
+    }
+
+    /// Whether a recording of this kind of device says anything about it.
+    pub(crate) fn is_for(self, kind: Kind) -> bool {
+        let is_amd = self.name.starts_with("MI") || self.name.starts_with("RX");
+        if is_amd { kind == Kind::Amd } else { matches!(kind, Kind::Card | Kind::Nvidia) }
     }
 
     /// Its total, less half a gigabyte for the driver's context.

@@ -17,14 +17,15 @@
 mod analysis;
 mod cards;
 mod error;
+mod output;
 mod read;
 mod recording;
 mod show;
 mod text;
 
-pub use analysis::{Cause, DeviceExplanation, Explanation, Failure, Growth, Holder, Share};
+pub use analysis::{Cause, DeviceExplanation, Explanation, Failure, Growth, Holder, Share, Trend};
 pub use cards::Card;
 pub use error::Error;
-pub use read::Input;
-pub use recording::Recording;
+pub use output::Output;
+pub use recording::{Lack, Recording};
 pub use show::Comparison;

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::path::PathBuf;
 
-use highwater::explain::Recording;
+use highwater::explain::{Output, Recording};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -53,8 +53,17 @@ impl History {
         Ok(if json { explanation.to_json() } else { explanation.to_string() })
     }
 
-    /// The page that `highwater explain --html` writes.
-    fn _page(&self, py: Python<'_>, title: &str) -> PyResult<String> {
-        py.detach(|| Ok(self.recording()?.page(title)))
+    /// Writes the page of `highwater explain --html`.
+    fn _write_page(&self, py: Python<'_>, path: PathBuf, title: &str) -> PyResult<()> {
+        py.detach(|| {
+            let page = self.recording()?.page(title);
+            Ok(Output::Page.write(&path, |file| file.write_all(page.as_bytes()))?)
+        })
+    }
+
+    /// Raises unless a page may be written at `path`.
+    #[staticmethod]
+    fn _check_page(path: PathBuf) -> PyResult<()> {
+        Ok(Output::Page.check(&path)?)
     }
 }

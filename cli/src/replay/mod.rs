@@ -5,17 +5,16 @@ mod report;
 mod timeline;
 mod verdict;
 
-use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, bail, ensure};
-use highwater::explain::{Card, Input};
+use anyhow::{Context, anyhow, bail};
+use highwater::explain::{Card, Output, Recording};
 use highwater::sim::{Sim, SimBuilder};
 use highwater::trace::Trace;
 use highwater::{Backing, Device, Pool};
 
-use crate::files::{check_distinct, read, shown};
+use crate::files::{check_outputs, read, shown, write};
 use crate::text::{parse_size, pretty_json};
 use passes::Run;
 use verdict::Verdict;
@@ -24,7 +23,7 @@ use verdict::Verdict;
 pub struct Args {
     /// A CSV in RMM's log format, or any other recording that explain reads
     file: PathBuf,
-    /// Which of a snapshot's or a profiler trace's devices [default: the one that ran out, or else the largest]
+    /// Which of the recording's devices [default: the one that ran out, or else the largest]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     index: Option<i64>,
     /// A device such as cuda:0, or a simulated one: sim is large enough, sim:24GiB has that size, and sim:rtx4090 is that card
@@ -54,9 +53,11 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
-    check_distinct([&args.file].into_iter().chain(&args.snapshot).chain(&args.html))?;
-    let trace = load(args)?;
-    let (device, sim) = open(args, &trace)?;
+    check_outputs(&[&args.file], &[(Output::Snapshot, &args.snapshot), (Output::Page, &args.html)])?;
+    let recording = read(&args.file)?;
+    let index = choose_device(&recording, args)?;
+    let trace = recording.trace(index).with_context(|| shown(&args.file))?;
+    let (device, sim) = open(args, &recording, index, &trace)?;
     let run = Run::of(&trace, &device, sim.as_ref(), args, args.passes, 1)?;
     let saved = match &run.failure {
         // Drawing every pass would spoil the timings, so one that fails later is run again.
@@ -66,7 +67,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         }
         _ => save(&run, args),
     };
-    let verdict = Verdict::of(&run, args);
+    let verdict = Verdict::of(&run, &recording, index);
     let report = if args.json {
         pretty_json(&report::json(&run, &verdict))
     } else {
@@ -97,31 +98,20 @@ impl Args {
     }
 }
 
-/// What was passed over goes to standard error.
-fn load(args: &Args) -> anyhow::Result<Trace> {
+/// What the recording lacks goes to standard error.
+fn choose_device(recording: &Recording, args: &Args) -> anyhow::Result<i64> {
     let note = |text: &str| _ = writeln!(io::stderr(), "highwater: {}: {text}", shown(&args.file));
-    match read(&args.file, |input| Input::read(input))? {
-        Input::Recording(recording) => {
-            let indices = recording.device_indices();
-            let none = || format!("{}: {}", shown(&args.file), recording.explain());
-            let index = args.index.or(indices.first().copied()).with_context(none)?;
-            let trace = recording.trace(index).with_context(|| shown(&args.file))?;
-            if indices.len() > 1 && args.index.is_none() {
-                note(&format!("this is device {index} of {indices:?}: choose another with --index"));
-            }
-            Ok(trace)
-        }
-        Input::Trace(trace) => {
-            ensure!(args.index.is_none(), "a CSV trace is replayed whole, so it takes no --index");
-            trace.warnings().iter().for_each(|warning| note(warning));
-            Ok(trace)
-        }
-        _ => bail!("{} cannot be replayed", shown(&args.file)),
+    let indices = recording.device_indices();
+    if indices.len() > 1 && args.index.is_none() {
+        note(&format!("this is device {} of {indices:?}: choose another with --index", indices[0]));
     }
+    recording.warnings().iter().for_each(|warning| note(warning));
+    let none = || format!("{}: {}", shown(&args.file), recording.explain());
+    args.index.or(indices.first().copied()).with_context(none)
 }
 
 /// The device, and its controls if its streams are to lag.
-fn open(args: &Args, trace: &Trace) -> anyhow::Result<(Device, Option<Sim>)> {
+fn open(args: &Args, recording: &Recording, index: i64, trace: &Trace) -> anyhow::Result<(Device, Option<Sim>)> {
     let name = args.device.as_str();
     let capacity_bytes = match name.split_once(':').unwrap_or((name, "0")) {
         // Reports call it sim:0, so that name must work too.
@@ -137,18 +127,19 @@ fn open(args: &Args, trace: &Trace) -> anyhow::Result<(Device, Option<Sim>)> {
         }
         _ => return Ok((highwater::device(name)?, None)),
     };
-    let sim = args.lag.into_iter().fold(Sim::builder(capacity_bytes), SimBuilder::lag).build();
+    let sim = args.lag.into_iter().fold(recording.sim(index, capacity_bytes), SimBuilder::lag).build();
     Ok((sim.device().clone(), args.lag.map(|_| sim)))
 }
 
 fn save(run: &Run<'_>, args: &Args) -> anyhow::Result<()> {
-    let failed = |path: &Path| format!("could not write {}", shown(path));
-    let snapshot = args.snapshot.iter().zip(&run.snapshot).try_for_each(|(path, snapshot)| {
-        File::create(path).and_then(|file| snapshot.write_pickle(file)).with_context(|| failed(path))
-    });
+    let snapshot = args
+        .snapshot
+        .iter()
+        .zip(&run.snapshot)
+        .try_for_each(|(path, snapshot)| write(Output::Snapshot, path, |file| snapshot.write_pickle(file)));
     let page = args.html.iter().zip(&run.timeline).try_for_each(|(path, timeline)| {
         let title = shown(args.file.file_name().map_or(&args.file, Path::new));
-        fs::write(path, timeline.page(run, &title)).with_context(|| failed(path))
+        write(Output::Page, path, |file| file.write_all(timeline.page(run, &title).as_bytes()))
     });
     snapshot.and(page)
 }

@@ -2,12 +2,10 @@
 
 use std::fmt;
 
-use highwater::sim::Sim;
-use highwater::trace::Replay;
-use highwater::{Error, Pool};
+use highwater::Error;
+use highwater::explain::Recording;
 use serde::Serialize;
 
-use super::Args;
 use super::passes::Run;
 use crate::text::size;
 
@@ -21,56 +19,65 @@ pub struct Verdict {
     spare_bytes: Option<u64>,
     /// What the whole trace lacks, if it does not.
     missing_bytes: Option<u64>,
+    /// Whether the job may need more than the recording shows.
+    is_lower_bound: bool,
+    /// Whether the job died of its last failure, which is then replayed too.
+    #[serde(skip)]
+    has_died: bool,
     /// The last request that failed while the trace was recorded, and how many did.
     recorded_failure_bytes: Option<u64>,
     recorded_failures: usize,
 }
 
 impl Verdict {
-    pub fn of(run: &Run<'_>, args: &Args) -> Self {
+    pub fn of(run: &Run<'_>, recording: &Recording, index: i64) -> Self {
         let room_bytes = run.limit_bytes.into_iter().chain(run.device.total_global_memory()).min();
         let report = run.failure.as_ref().and_then(|failure| match &failure.at.error {
             Error::OutOfMemory(report) => Some(report),
             _ => None,
         });
         // Later events may need more than the one that failed.
-        let past_room = || Some(needed_bytes(run, args)?.saturating_sub(room_bytes?));
+        let past_room =
+            || recording.smallest_limit_bytes(index, run.backing)?.checked_sub(room_bytes?).filter(|&bytes| bytes > 0);
+        let failures = recording.failures(index);
         Self {
             fits: run.failure.as_ref().map_or(Some(true), |_| report.map(|_| false)),
             room_bytes,
             spare_bytes: room_bytes
                 .filter(|_| run.failure.is_none())
                 .map(|room| room.saturating_sub(run.overall_peak_reserved_bytes())),
-            missing_bytes: report.and_then(|report| report.shortfall_bytes.max(past_room())),
-            recorded_failure_bytes: run.trace.failures().last().map(|failure| failure.request.bytes),
-            recorded_failures: run.trace.failures().len(),
+            missing_bytes: report.and_then(|report| past_room().or(report.shortfall_bytes)),
+            is_lower_bound: recording.is_lower_bound(index),
+            has_died: failures.is_some_and(|(.., is_final)| is_final),
+            recorded_failure_bytes: failures.map(|(_, bytes, _)| bytes),
+            recorded_failures: failures.map_or(0, |(count, ..)| count),
         }
     }
-}
-
-/// What one pass reserves with nothing in its way.
-fn needed_bytes(run: &Run<'_>, args: &Args) -> Option<u64> {
-    let sim = Sim::new(run.trace.ample_capacity_bytes());
-    let pool = Pool::builder(sim.device()).backing(args.pool.unwrap_or(run.backing)).build().ok()?;
-    Replay::new(run.trace, &pool).ok()?.run(|_| {}).ok()?;
-    Some(sim.device().stats().peak_reserved_bytes)
 }
 
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let room = self.room_bytes.map_or(String::new(), |bytes| format!(" in {}", size(bytes)));
+        let (it, about) = if self.is_lower_bound { ("What was recorded", "at least") } else { ("It", "about") };
         match (self.fits, self.spare_bytes.or(self.missing_bytes).map(size)) {
-            (Some(true), Some(spare)) => write!(f, "It fits{room}, with {spare} to spare."),
-            (Some(true), None) => write!(f, "It fits."),
-            (Some(false), Some(missing)) => write!(f, "It does not fit{room}: it needs about {missing} more."),
+            (Some(true), Some(spare)) => write!(f, "{it} fits{room}, with {spare} to spare."),
+            (Some(true), None) => write!(f, "{it} fits."),
+            (Some(false), Some(missing)) => write!(f, "It does not fit{room}: it needs {about} {missing} more."),
             (Some(false), None) => write!(f, "It does not fit{room}."),
             (None, _) => write!(f, "It stopped before it was known to fit."),
         }?;
-        let Some(bytes) = self.recorded_failure_bytes.map(size) else { return Ok(()) };
-        match self.recorded_failures {
-            1 => write!(f, "\nThe recording ran out of memory, at a request of {bytes}."),
-            count => write!(f, "\nThe recording ran out of memory {count} times, last at a request of {bytes}."),
-        }?;
-        write!(f, " That is not replayed, so the job may need more.")
+        match self.recorded_failure_bytes.map(size) {
+            Some(bytes) if self.has_died => write!(
+                f,
+                "\nThe recording ran out of memory at a request of {bytes}. That request is replayed, but the job may have needed more after it."
+            ),
+            Some(bytes) => {
+                write!(f, "\nThe job went on after a request of {bytes} had failed, so that is not replayed.")
+            }
+            None if self.is_lower_bound => {
+                write!(f, "\nThe job may need more: highwater explain says what the recording lacks.")
+            }
+            None => Ok(()),
+        }
     }
 }

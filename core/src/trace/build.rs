@@ -110,6 +110,14 @@ impl TraceBuilder {
         Ok(())
     }
 
+    /// Puts the last event on a line of a CSV file, and on `stream`, which is below [`MAX_STREAMS`].
+    #[doc(hidden)]
+    pub fn place_last(&mut self, line: u32, stream: u32) {
+        let Some(last) = self.trace.steps.pop() else { return };
+        self.trace.is_from_csv = true;
+        self.push(Step { line, stream: stream.min(MAX_STREAMS as u32 - 1), ..last });
+    }
+
     /// The trace.
     pub fn build(self) -> Trace {
         self.trace

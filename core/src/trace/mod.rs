@@ -51,6 +51,7 @@ pub struct Trace {
     stacks: Vec<CallStack>,
     failures: Vec<Failure>,
     warnings: Vec<String>,
+    is_from_csv: bool,
     earlier_count: usize,
     stream_count: usize,
     slot_count: usize,
@@ -120,7 +121,7 @@ impl Trace {
     /// ```
     #[doc(hidden)]
     pub fn is_from_csv(&self) -> bool {
-        self.stacks.is_empty()
+        self.is_from_csv || self.stacks.is_empty()
     }
 
     /// The stack of each location.

@@ -5,6 +5,8 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
+use super::Role;
+
 /// One call in a [`CallStack`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -76,11 +78,9 @@ impl CallStack {
         ENTERED.try_with(|entered| entered.borrow().clone()).ok().flatten()
     }
 
-    /// The innermost line outside Python's installed packages, or else the innermost of all.
+    /// The innermost line of the user's own code, or else of a library's.
     fn site(&self) -> Option<&Frame> {
-        let mut lines = self.0.iter().filter(|frame| frame.line > 0);
-        let is_own = |frame: &&Frame| !["site-packages", "dist-packages"].iter().any(|it| frame.file.contains(it));
-        lines.clone().find(is_own).or_else(|| lines.next())
+        self.0.iter().rev().filter(|frame| frame.line > 0).max_by_key(|frame| Role::of(&frame.file))
     }
 }
 

@@ -11,6 +11,7 @@ mod narrow;
 mod out_of_memory;
 mod process;
 mod reading;
+mod role;
 #[cfg(feature = "serde")]
 mod serialize;
 mod stats;
@@ -29,4 +30,5 @@ pub(crate) use out_of_memory::PROCESSES_SHOWN;
 pub use out_of_memory::{Cause, Fit, OutOfMemory, PoolFigures};
 pub use process::{Process, Processes};
 pub use reading::Reading;
+pub use role::Role;
 pub use stats::{Stats, TagStats};

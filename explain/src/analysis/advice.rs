@@ -12,9 +12,8 @@ pub fn of(recording: &Recording, track: &Track, device: &DeviceExplanation) -> V
         return advice;
     };
     let is_pytorch = recording.format.is_pytorch();
+    // A limit is set on purpose, often to stand in for a smaller card, so it is the job that must change.
     let cure = match failure.cause {
-        Cause::Limit if is_pytorch => Some("Raise or remove torch.cuda.set_per_process_memory_fraction."),
-        Cause::Limit => Some("Raise the pool's limit."),
         Cause::OtherProcesses => Some("See who else holds the card, with highwater info."),
         Cause::OtherStreams => Some("Allocate on one stream, and give the others its tensors with record_stream."),
         Cause::PrivatePools => Some("Capture fewer CUDA graphs, or let them share one pool."),
@@ -26,8 +25,7 @@ pub fn of(recording: &Recording, track: &Track, device: &DeviceExplanation) -> V
     advice.extend(cure.map(str::to_owned));
     // Where most is live, any other cure only puts the failure off, and a leak's cure is the one that counts.
     let is_mostly_live = failure.live_bytes > failure.reserved_bytes.unwrap_or(0) / 10 * 9;
-    let grown: u64 = device.growing.iter().filter(|it| it.kind != Kind::Larger).map(|growth| growth.bytes).sum();
-    if (cure.is_none() || is_mostly_live) && grown < failure.live_bytes / 4 {
+    if (cure.is_none() || is_mostly_live) && failure.piled_bytes < failure.live_bytes / 4 {
         advice.extend(use_less(recording, &Live::at(recording, track, refusal.position), failure));
         advice.extend(share_out(recording, track, failure));
     }
@@ -86,7 +84,7 @@ fn use_less(recording: &Recording, live: &Live<'_>, failure: &Failure) -> Option
 fn share_out(recording: &Recording, track: &Track, failure: &Failure) -> Option<String> {
     let others = recording.tracks.iter().filter(|other| !other.is_cpu() && other.index != track.index);
     let emptiest = others.min_by_key(|other| other.peak_bytes).filter(|_| !track.is_cpu())?;
-    let cure = match recording.origins.shows_data_parallel() {
+    let cure = match recording.origins.has_file_in(&["parallel_apply.py"]) {
         true => "Under DataParallel, that means that this card got larger inputs: split batches by size, or cap that",
         false => "Give it more of the model, as with device_map or max_memory",
     };

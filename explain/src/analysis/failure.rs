@@ -2,9 +2,10 @@
 
 use serde::Serialize;
 
+use super::growth::{Growth, Kind};
 use super::holders::{Holder, Live};
 use crate::cards::CONTEXT_BYTES;
-use crate::recording::{Recording, Refusal, Track};
+use crate::recording::{Format, Recording, Refusal, Track};
 
 /// PyTorch asks the driver for this much to serve any request from 1 to 10 MiB.
 const SEGMENT_BYTES: u64 = 20 << 20;
@@ -46,6 +47,13 @@ pub struct Failure {
     /// The card's total: as the file has it, or that of the smallest that it may have been.
     #[serde(skip)]
     pub(crate) total_bytes: Option<u64>,
+    /// What had piled up from step to step, and what the file says that other processes held and a limit allowed.
+    #[serde(skip)]
+    pub(crate) piled_bytes: u64,
+    #[serde(skip)]
+    pub(crate) others_bytes: Option<u64>,
+    #[serde(skip)]
+    pub(crate) limit_bytes: Option<u64>,
 }
 
 /// Why a request failed.
@@ -70,7 +78,7 @@ pub enum Cause {
 }
 
 impl Failure {
-    pub(super) fn of(recording: &Recording, track: &Track) -> Option<Self> {
+    pub(super) fn of(recording: &Recording, track: &Track, growing: &[Growth]) -> Option<Self> {
         let (refusal, origins) = (track.last_refusal?, &recording.origins);
         let live = Live::at(recording, track, refusal.position);
         let (live_bytes, site) = (live.bytes_where(|_| true), origins.site(refusal.origin));
@@ -78,9 +86,19 @@ impl Failure {
         let next_size = |reach| CARD_SIZES.iter().map(|gib| gib << 30).find(|&total| total >= reach);
         let guessed = reach.filter(|_| recording.format.is_pytorch()).and_then(next_size);
         let total_bytes = track.total_bytes.or(guessed);
+        let piled_bytes =
+            growing.iter().filter(|it| it.kind != Kind::Larger).map(|it| it.bytes).sum::<u64>().min(live_bytes);
+        let idle_bytes = refusal.reserved_bytes.unwrap_or(0).saturating_sub(live_bytes);
+        let cause = match cause(&refusal, live_bytes, total_bytes) {
+            // The CPU's allocator keeps nothing idle.
+            _ if track.is_cpu() && recording.format == Format::ProfilerTrace => Cause::LiveBytes,
+            // Joining the idle memory would only have put the failure off.
+            Cause::Fragmentation if piled_bytes > idle_bytes => Cause::LiveBytes,
+            cause => cause,
+        };
         Some(Self {
             requested_bytes: refusal.bytes,
-            cause: if track.is_cpu() { Cause::LiveBytes } else { cause(&refusal, live_bytes, total_bytes) },
+            cause,
             site: origins.full_name(site),
             live_bytes,
             reserved_bytes: refusal.reserved_bytes,
@@ -92,7 +110,17 @@ impl Failure {
             via: origins.via(refusal.origin).map(|via| origins.describe(via)),
             largest_idle_bytes: refusal.idle.map(|idle| idle.largest_bytes),
             total_bytes,
+            piled_bytes,
+            others_bytes: refusal.others_bytes,
+            limit_bytes: refusal.limit_bytes,
         })
+    }
+
+    /// The size of the card that the job died on, unless something else than the card was in its way.
+    pub(super) fn outgrown_bytes(&self) -> Option<u64> {
+        let was_the_card = self.is_final && !matches!(self.cause, Cause::Limit | Cause::OtherProcesses);
+        // Drivers differ a little in the total that they report.
+        self.total_bytes.filter(|_| was_the_card).map(|total| total.saturating_add(total / 64))
     }
 }
 
@@ -101,7 +129,8 @@ fn cause(refusal: &Refusal, live_bytes: u64, total_bytes: Option<u64>) -> Cause 
     let (free, idle) = (refusal.device_free_bytes.unwrap_or(0), reserved.saturating_sub(live_bytes));
     let outside = total_bytes.map(|total| total.saturating_sub(reserved).saturating_sub(free));
     let fits_with = |bytes: u64| asked <= free.saturating_add(bytes);
-    if asked.saturating_add(SEGMENT_BYTES) <= free {
+    let is_past_limit = |limit: u64| asked <= free && reserved.saturating_add(asked) > limit;
+    if asked.saturating_add(SEGMENT_BYTES) <= free || refusal.limit_bytes.is_some_and(is_past_limit) {
         return Cause::Limit;
     }
     match outside {
@@ -125,9 +154,10 @@ fn cause(refusal: &Refusal, live_bytes: u64, total_bytes: Option<u64>) -> Cause 
         };
     }
     let own_bytes = OWN_OVERHEAD_BYTES + total_bytes.unwrap_or(0) / 64;
-    let others = outside.filter(|&bytes| bytes > own_bytes && refusal.device_free_bytes.is_some());
-    match others {
-        Some(others) if fits_with(idle.saturating_add(others - CONTEXT_BYTES)) => Cause::OtherProcesses,
+    let guessed = outside.filter(|&bytes| bytes > own_bytes && refusal.device_free_bytes.is_some());
+    // As with idle memory, a hundredth is not to blame.
+    match refusal.others_bytes.or(guessed.map(|bytes| bytes - CONTEXT_BYTES)) {
+        Some(others) if others > reserved / 100 && fits_with(idle.saturating_add(others)) => Cause::OtherProcesses,
         _ => Cause::LiveBytes,
     }
 }

@@ -1,18 +1,24 @@
 //! What keeps growing from step to step.
 //!
-//! A site's *floor* in a step is the least that it holds there. Unlike the peak, that does not follow the batch.
+//! An origin's *floor* in a step is the least that it holds there. Unlike the peak, that does not follow the batch. It
+//! *rises* when it has more buffers than in any step before.
 
 use std::cmp::Reverse;
 
-use foldhash::HashMap;
+use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::holders::MAX_LISTED;
 use crate::recording::{Origins, Phase, Site, Track};
 use crate::text::shown;
 
-/// Less is passed over, unless it is a hundredth of the peak: a list of losses is harmless.
+/// Less is slight, unless it is a hundredth of the peak: a list of losses is harmless.
 const LEAST_BYTES: u64 = 1 << 20;
+
+/// Two rises may be a warm-up, and a variable that keeps the step before.
+const LEAST_RISES: usize = 3;
+/// One buffer may be larger a few times in a row by chance.
+const LEAST_ENLARGEMENTS: usize = 5;
 
 /// A line whose buffers pile up.
 #[derive(Clone, Debug, Serialize)]
@@ -26,11 +32,11 @@ pub struct Growth {
     pub bytes_per_step: u64,
     #[serde(skip)]
     pub(crate) label: String,
-    #[serde(skip)]
     pub(crate) kind: Kind,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Kind {
     /// As many buffers, but larger.
     Larger,
@@ -39,26 +45,56 @@ pub enum Kind {
     Activations,
 }
 
+/// The sites that gained something, each list largest first.
+#[derive(Default)]
+pub struct Gains {
+    pub sure: Vec<Growth>,
+    /// Those that may go on growing, or may not.
+    pub doubtful: Vec<Growth>,
+    pub slight: Vec<Growth>,
+}
+
 #[derive(Clone, Copy, Default)]
 struct Level {
     bytes: u64,
     count: u64,
 }
 
-/// The floors of one site so far.
+/// The steps at which something happened.
+#[derive(Clone, Copy, Default)]
+struct Times {
+    count: usize,
+    last: usize,
+    longest_wait: usize,
+}
+
+impl Times {
+    fn note(&mut self, step: usize) {
+        *self =
+            Self { count: self.count + 1, last: step, longest_wait: self.longest_wait.max(step - self.last.max(1)) };
+    }
+
+    /// Whether it is too soon after the last time to say that it has stopped.
+    fn may_go_on(&self, step: usize) -> bool {
+        self.count > 0 && step - self.last < 2 * self.longest_wait
+    }
+}
+
+/// The floors of one origin so far. Step 0 is what comes before the first, which warms up.
 #[derive(Clone, Default)]
 struct Series {
-    /// That of its largest buffer, whose size follows.
-    origin: u32,
-    largest_bytes: u64,
     live: Level,
-    /// The step that `floor` is of.
+    /// The step that is under way, and its floor so far.
     step: usize,
     floor: Level,
-    /// The floors of the second step, and of the latest that is over.
-    ends: Option<(Level, Level)>,
-    rises: usize,
-    last_rise: usize,
+    /// The floors of the second step and of the latest that is over, and the highest of any.
+    second: Level,
+    latest: Level,
+    highest: Level,
+    rises: Times,
+    /// How many buffers the last rise added.
+    last_rise: u64,
+    enlargements: Times,
     fallen_bytes: u64,
 }
 
@@ -67,88 +103,136 @@ impl Series {
     fn advance(&mut self, step: usize) {
         if step > self.step {
             self.note(self.step, self.floor);
-            if step > self.step + 1 {
-                self.note(self.step + 1, self.live);
-            }
+            // The warm-up's floors are noted even so.
+            (self.step + 1..step.min((self.step + 2).max(3))).for_each(|unchanged| self.note(unchanged, self.live));
             (self.step, self.floor) = (step, self.live);
         }
     }
 
-    /// Step 0 is what comes before the first, which warms up.
     fn note(&mut self, step: usize, floor: Level) {
-        let (first, last) = if step <= 2 { (floor, floor) } else { self.ends.unwrap_or_default() };
-        if floor.bytes > last.bytes {
-            (self.rises, self.last_rise) = (self.rises + 1, step);
+        if step >= 2 && floor.count > self.highest.count {
+            self.rises.note(step);
+            self.last_rise = floor.count - self.highest.count;
         }
-        self.fallen_bytes = self.fallen_bytes.saturating_add(last.bytes.saturating_sub(floor.bytes));
-        self.ends = Some((first, floor));
+        if step <= 2 {
+            (self.second, self.highest.bytes) = (floor, floor.bytes);
+        } else if floor.bytes > self.latest.bytes {
+            self.enlargements.note(step);
+        } else {
+            self.fallen_bytes = self.fallen_bytes.saturating_add(self.latest.bytes - floor.bytes);
+        }
+        self.highest = Level { bytes: self.highest.bytes.max(floor.bytes), count: self.highest.count.max(floor.count) };
+        self.latest = floor;
     }
 
-    fn change(&mut self, step: usize, bytes: u64, is_allocation: bool) {
-        self.advance(step);
+    /// After the last step, what is live counts as one more floor if it carries the rises on exactly. Anything else may
+    /// be the middle of a step, or the job's cleaning up.
+    fn note_if_in_keeping(&mut self) {
+        if self.rises.may_go_on(self.step - 1) && self.live.count == self.highest.count + self.last_rise {
+            self.note(self.step, self.live);
+            self.step += 1;
+        }
+    }
+
+    fn change(&mut self, bytes: u64, is_allocation: bool) {
         let Level { bytes: held, count } = self.live;
         self.live = match is_allocation {
             true => Level { bytes: held + bytes, count: count + 1 },
             false => Level { bytes: held - bytes, count: count - 1 },
         };
-        if self.live.bytes < self.floor.bytes {
-            self.floor = self.live;
-        }
+        self.floor =
+            Level { bytes: self.floor.bytes.min(self.live.bytes), count: self.floor.count.min(self.live.count) };
     }
 
     fn gain(&self) -> u64 {
-        self.ends.map_or(0, |(first, last)| last.bytes.saturating_sub(first.bytes))
+        self.highest.bytes.saturating_sub(self.second.bytes)
     }
 
-    fn added_buffers(&self) -> u64 {
-        self.ends.map_or(0, |(first, last)| last.count.saturating_sub(first.count))
-    }
-
-    fn keeps_growing(&self, steps: usize) -> bool {
-        // One buffer may be larger a few times in a row by chance, while more buffers are no chance.
-        let least_rises = if self.added_buffers() >= 2 { (steps / 4).clamp(2, 3) } else { (steps / 4).max(5) };
-        let is_still_rising = || self.last_rise + (steps / 4).max(steps / self.rises) >= steps;
-        self.rises >= least_rises && is_still_rising() && self.fallen_bytes <= self.gain() / 10
+    /// Whether it is sure to grow, if it may be growing at all.
+    fn is_sure(&self, phase: Phase) -> Option<bool> {
+        let (steps, never_falls) = (self.step - 1, self.fallen_bytes <= self.gain() / 10);
+        // Where gradients are accumulated, the optimizer makes its state some steps in.
+        let is_warm_up = self.rises.last <= 2 || (self.rises.count == 1 && phase == Phase::Optimizer);
+        if self.rises.may_go_on(steps) && !is_warm_up {
+            return Some(never_falls && self.rises.count >= LEAST_RISES);
+        }
+        let enlarges = never_falls
+            && self.enlargements.may_go_on(steps)
+            && self.enlargements.count > self.rises.count.saturating_sub(1);
+        (enlarges && !(self.enlargements.count == 1 && phase == Phase::Optimizer))
+            .then_some(self.enlargements.count >= LEAST_ENLARGEMENTS.max(steps / 4))
     }
 }
 
-/// `starts` are from [`super::steps::find`].
-pub fn find(origins: &Origins, track: &Track, starts: &[usize]) -> Vec<Growth> {
-    let starts = &super::steps::without_cleanup(track, starts)[..];
-    let (steps, mut step) = (starts.len() - 1, 0);
-    let (mut sites, mut series, mut total) =
-        (HashMap::<Site, usize>::default(), Vec::<Series>::new(), Series::default());
-    let mut places = vec![None; origins.len()];
-    for (position, (buffer, is_allocation)) in track.changes().enumerate().take(starts[steps]) {
-        step += usize::from(starts[step] == position);
-        let count = sites.len();
-        let place = *places[buffer.origin as usize]
-            .get_or_insert_with(|| *sites.entry(origins.site(buffer.origin)).or_insert(count));
-        series.resize_with(sites.len(), Series::default);
-        series[place].change(step, buffer.bytes, is_allocation);
-        if buffer.bytes >= series[place].largest_bytes {
-            (series[place].origin, series[place].largest_bytes) = (buffer.origin, buffer.bytes);
-        }
-        total.change(step, buffer.bytes, is_allocation);
-    }
-    series.iter_mut().chain([&mut total]).for_each(|series| series.advance(steps + 1));
+/// What the origins of one site have gained.
+#[derive(Default)]
+struct Sum {
+    bytes: u64,
+    bytes_per_step: u64,
+    buffers: u64,
+    /// The gain and number of the origin with the greatest.
+    largest: (u64, u32),
+}
 
-    let least = LEAST_BYTES.min(track.peak_bytes / 100).max(1);
-    // What only takes the place of other buffers is no growth.
-    let is_growing =
-        |series: &Series| series.keeps_growing(steps) && series.gain() >= least && total.gain() >= series.gain() / 2;
-    let mut growing: Vec<_> = sites.into_iter().filter(|&(_, place)| is_growing(&series[place])).collect();
-    growing.sort_by_key(|&(_, place)| (Reverse(series[place].gain()), place));
-    let growth = |(site, place): (Site, usize)| {
-        let (series, rounds) = (&series[place], steps as u64 - 2);
-        let kind = match series.added_buffers() {
+/// `bounds` are the positions at which the steps start, and that at which the last one ends.
+pub fn find(origins: &Origins, track: &Track, bounds: &[usize]) -> Gains {
+    let (series, total) = follow(origins, track, bounds);
+    let mut sums = IndexMap::<(Site, bool), Sum>::new();
+    for (series, origin) in series.iter().zip(0..).filter(|(series, _)| series.gain() > 0) {
+        let Some(is_sure) = series.is_sure(origins.phase(origin)) else { continue };
+        let sum = sums.entry((origins.site(origin), is_sure)).or_default();
+        sum.bytes = sum.bytes.saturating_add(series.gain());
+        sum.bytes_per_step = sum.bytes_per_step.saturating_add(series.gain() / (series.step as u64 - 3).max(1));
+        sum.buffers += series.highest.count - series.second.count;
+        sum.largest = sum.largest.max((series.gain(), origin));
+    }
+    sums.sort_by_cached_key(|_, sum| Reverse(sum.bytes));
+
+    let (least, mut gains) = (LEAST_BYTES.min(track.peak_bytes / 100).max(1), Gains::default());
+    for ((site, is_sure), Sum { bytes, bytes_per_step, buffers, largest: (_, origin) }) in
+        sums.into_iter().take(MAX_LISTED)
+    {
+        let kind = match buffers {
             0 | 1 => Kind::Larger,
-            count if count >= 2 * rounds && origins.phase(series.origin) == Phase::Forward => Kind::Activations,
+            _ if buffers + 4 >= 2 * bounds.len() as u64 && origins.phase(origin) == Phase::Forward => Kind::Activations,
             _ => Kind::More,
         };
-        let function = origins.function(series.origin).map_or(String::new(), |name| format!(" in {}", shown(name)));
-        let (bytes, label) = (series.gain(), origins.label(site) + &function);
-        Growth { site: origins.full_name(site), bytes, bytes_per_step: bytes / rounds, label, kind }
-    };
-    growing.into_iter().take(MAX_LISTED).map(growth).collect()
+        let function = origins.function(origin).map_or(String::new(), |name| format!(" in {}", shown(name)));
+        let growth = Growth {
+            site: origins.full_name(site),
+            bytes,
+            bytes_per_step,
+            label: origins.label(site) + &function,
+            kind,
+        };
+        match (bytes >= least, is_sure) {
+            // What only takes the place of other buffers is no sure growth.
+            (true, true) if total.gain() >= bytes / 2 => gains.sure.push(growth),
+            (true, _) => gains.doubtful.push(growth),
+            (false, true) => gains.slight.push(growth),
+            (false, false) => {}
+        }
+    }
+    gains
+}
+
+/// The series of each origin, and that of all together.
+fn follow(origins: &Origins, track: &Track, bounds: &[usize]) -> (Vec<Series>, Series) {
+    let (mut series, mut total, mut step) = (vec![Series::default(); origins.len()], Series::default(), 0);
+    let mut changes = track.changes();
+    for (position, (buffer, is_allocation)) in changes.by_ref().take(bounds[bounds.len() - 1]).enumerate() {
+        step += usize::from(bounds[step] == position);
+        for series in [&mut series[buffer.origin as usize], &mut total] {
+            series.advance(step);
+            series.change(buffer.bytes, is_allocation);
+        }
+    }
+    series.iter_mut().chain([&mut total]).for_each(|series| series.advance(bounds.len()));
+    series.iter_mut().for_each(Series::note_if_in_keeping);
+    total.highest.bytes = total.highest.bytes.max(total.live.bytes);
+    for (buffer, is_allocation) in changes {
+        series[buffer.origin as usize].change(buffer.bytes, is_allocation);
+    }
+    series.iter_mut().for_each(Series::note_if_in_keeping);
+    (series, total)
 }

@@ -4,17 +4,24 @@ mod advice;
 mod failure;
 mod growth;
 mod holders;
+mod lacks;
 mod limit;
+mod loops;
 mod steps;
+mod trend;
 
+use highwater_core::Backing;
 use serde::Serialize;
 
 pub use failure::{Cause, Failure};
 pub use growth::Growth;
+pub(crate) use growth::Kind as GrowthKind;
 pub use holders::{Holder, Share};
+pub(crate) use trend::Rounds;
+pub use trend::Trend;
 
 use crate::cards::Card;
-use crate::recording::{Format, Recording, Track};
+use crate::recording::{Format, Kind, Lack, Recording, Track};
 
 /// What a [`Recording`] shows. Its message is a report for a person, and [`to_json`](Self::to_json) has all of it.
 #[derive(Clone, Debug, Serialize)]
@@ -45,9 +52,13 @@ pub struct DeviceExplanation {
     /// The least limit found under which highwater's pool, on pages, serves all of it, and the request that it died of.
     /// `None` if that is beyond any card, or would take too long to find.
     pub smallest_limit_bytes: Option<u64>,
-    /// Whether the job needs more than the recording shows, since it ends at a failure or has no history.
+    /// Whether the job may need more than the recording shows, since that [lacks](Self::lacks) more than stacks, or the job
+    /// died on another device.
     pub is_lower_bound: bool,
-    /// The ids of the [cards](Card::ALL) that have room for that limit.
+    /// What the recording lacks. The [notes](Explanation::notes) say how to record it.
+    pub lacks: Vec<Lack>,
+    /// The ids of the [cards](Card::ALL) that have room for that limit. They are of the recording's own maker, if it shows
+    /// that, and larger than a card that the job died on.
     pub cards: Vec<&'static str>,
     /// Who held the peak, largest first. Past a thousand, the last is `(others)`.
     pub holders: Vec<Holder>,
@@ -59,14 +70,25 @@ pub struct DeviceExplanation {
     pub by_annotation: Vec<Share>,
     /// By `setup`, `forward`, `backward` and `optimizer`.
     pub by_phase: Vec<Share>,
-    /// How many steps were found, if there are enough to tell what grows.
+    /// Whether memory piles up.
+    pub trend: Trend,
+    /// Over how many steps, or rounds of a loop, unless the trend is unknown.
     pub steps: Option<usize>,
     /// What keeps growing from step to step, largest first.
     pub growing: Vec<Growth>,
+    /// What gained memory, where the file does not show whether that goes on.
+    pub suspects: Vec<Growth>,
     /// The last request that failed.
     pub failure: Option<Failure>,
     /// What to change, in sentences.
     pub advice: Vec<String>,
+    #[serde(skip)]
+    pub(crate) kind: Kind,
+    #[serde(skip)]
+    pub(crate) rounds: Rounds,
+    /// What piles up in a steady job, too slowly to matter.
+    #[serde(skip)]
+    pub(crate) slight: Vec<Growth>,
 }
 
 impl Recording {
@@ -79,42 +101,54 @@ impl Recording {
         self.explanation.get_or_init(|| {
             // The devices that matter most are first to spend the budget of replays.
             let (mut search, mut limits) = (limit::Search::default(), vec![None; self.tracks.len()]);
-            self.by_interest().into_iter().for_each(|place| limits[place] = search.smallest(&self.tracks[place]));
+            self.by_interest()
+                .into_iter()
+                .for_each(|place| limits[place] = search.smallest(&self.tracks[place], Backing::Pages));
             let explain = |(track, limit)| {
                 let device = self.explain_device(track, limit);
                 DeviceExplanation { advice: advice::of(self, track, &device), ..device }
             };
             let devices = self.tracks.iter().zip(limits).map(explain).collect();
-            Explanation { format: self.format, devices, notes: self.notes.clone() }
+            Explanation { format: self.format, devices, notes: lacks::notes(self) }
         })
     }
 
     fn explain_device(&self, track: &Track, limit: Option<u64>) -> DeviceExplanation {
         let (origins, peak) = (&self.origins, holders::Live::at(self, track, track.peak_position));
-        let failure = Failure::of(self, track);
-        let steps = steps::find(origins, track);
-        let growing = steps.as_ref().map_or_else(Vec::new, |starts| growth::find(origins, track, starts));
-        // A loop that is steady says nothing of a peak that comes after it.
-        let steps = steps.filter(|starts| !growing.is_empty() || steps::reach_the_peak(starts, track));
-        let has_room = |card: &&Card| !track.is_cpu() && limit.is_some_and(|limit| limit <= card.usable_bytes());
+        let trend::Verdict { trend, rounds, gains } = trend::Verdict::of(self, track);
+        let gains_if = |wanted| if trend == wanted { gains.clone() } else { Vec::new() };
+        let (growing, (Rounds::Steps(steps) | Rounds::Loop(steps, _))) = (gains_if(Trend::Growing), &rounds);
+        let failure = Failure::of(self, track, &growing);
+        let outgrown_bytes = failure.as_ref().and_then(Failure::outgrown_bytes).unwrap_or(0);
+        let has_room = |card: &&Card| {
+            card.is_for(track.kind)
+                && card.total_bytes > outgrown_bytes
+                && limit.is_some_and(|it| it <= card.usable_bytes())
+        };
         DeviceExplanation {
             index: track.index,
-            name: track.name.clone(),
+            name: track.name.clone().filter(|name| !name.is_empty()),
             events: track.events.len() - track.earlier_count,
             peak_requested_bytes: track.peak_bytes,
             recorded_peak_reserved_bytes: track.peak_reserved_bytes(),
             smallest_limit_bytes: limit,
-            is_lower_bound: !track.has_history() || self.tracks.iter().any(Track::ends_in_failure),
+            is_lower_bound: self.is_lower_bound(track.index),
+            lacks: lacks::of(self, track),
             cards: Card::ALL.iter().filter(has_room).map(|card| card.id).collect(),
             holders: peak.holders(),
             by_tag: peak.shares(|origin| origins.text(origins.get(origin).tag)),
             by_operator: peak.shares(|origin| origins.operator(origin)),
             by_annotation: peak.shares(|origin| origins.text(origins.get(origin).annotation)),
             by_phase: peak.shares(|origin| origins.phase(origin).name()),
-            steps: steps.as_ref().map(|starts| starts.len() - 1),
+            trend,
+            steps: (trend != Trend::Unknown).then_some(*steps),
             growing,
+            suspects: gains_if(Trend::Unknown),
             failure,
             advice: Vec::new(),
+            kind: track.kind,
+            slight: gains_if(Trend::Steady),
+            rounds,
         }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use highwater_core::trace::{Step, Trace};
 
 use crate::error::Result;
-use crate::recording::{Format, NONE, Origin, Origins, Recording, Refusal, Track, source_role};
+use crate::recording::{Format, Lack, NONE, Origin, Origins, Recording, Refusal, Role, Track};
 
 pub fn convert(trace: &Trace) -> Result<Recording> {
     let mut recording = Recording::new(Format::CsvTrace);
@@ -21,8 +21,9 @@ pub fn convert(trace: &Trace) -> Result<Recording> {
     let (mut buffers, mut failures) = (vec![0; trace.slot_count()], trace.failures().iter().peekable());
     for index in 0..=trace.steps().len() {
         while let Some(failure) = failures.next_if(|failure| failure.after_steps == index) {
-            let Step { bytes, stream, .. } = failure.request;
-            let refusal = Refusal { bytes, stream, origin: origin(&failure.request, false)?, ..Refusal::default() };
+            let Step { bytes, stream, line, .. } = failure.request;
+            let refusal =
+                Refusal { bytes, stream, line, origin: origin(&failure.request, false)?, ..Refusal::default() };
             track_of(&mut tracks, &failure.request).refuse(refusal);
         }
         let Some(step) = trace.steps().get(index) else { break };
@@ -33,15 +34,18 @@ pub fn convert(trace: &Trace) -> Result<Recording> {
             *buffer = track.allocate(step.bytes, origin(step, false)?, step.stream)?;
         } else {
             track.free(*buffer)?;
+            if step.stream != track.buffers[*buffer as usize].stream {
+                track.foreign_frees.insert(*buffer, step.stream);
+            }
         }
+        track.lines.push(step.line);
     }
     tracks.into_values().try_for_each(|track| recording.add_track(track))?;
 
-    recording.notes = trace.warnings().iter().map(|warning| format!("In reading, {warning}.")).collect();
-    if tags.iter().chain(&stacks).all(|&name| name == NONE) && !recording.tracks.is_empty() {
-        let note = "The trace names no holders. Record it with tags or call sites, in a Tag or a Location column.";
-        recording.notes.push(note.to_owned());
-    }
+    recording.warnings = trace.warnings().to_vec();
+    // The file shows a buffer from before its start only by the free.
+    let started_late = recording.tracks.iter_mut().filter(|track| track.earlier_count > 0);
+    started_late.for_each(|track| track.lacks.push(Lack::EarlierBuffers));
     Ok(recording)
 }
 
@@ -52,9 +56,10 @@ fn track_of<'a>(tracks: &'a mut BTreeMap<u16, Track>, step: &Step) -> &'a mut Tr
 fn stack(origins: &mut Origins, location: &str) -> Result<u32> {
     match location.trim().rsplit_once(':').and_then(|(file, line)| Some((file, line.parse().ok()?))) {
         Some((file, line)) if !file.is_empty() => {
-            let frame = origins.add_frame(file, line, "", source_role(file))?;
+            let frame = origins.add_frame(file, line, "", Role::of(file))?;
             origins.add_call(NONE, frame)
         }
-        _ => Ok(NONE),
+        _ if location.trim().is_empty() => Ok(NONE),
+        _ => origins.add_frame(location.trim(), 0, "", Role::User).and_then(|frame| origins.add_call(NONE, frame)),
     }
 }

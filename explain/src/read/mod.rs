@@ -21,45 +21,6 @@ const MAX_UNPACKING_RATIO: u64 = 500;
 const FREELY_UNPACKED_BYTES: u64 = 64 << 20;
 const SNIFFED_BYTES: u64 = 512;
 
-/// A file that has been read, in the form that is closest to it.
-#[derive(Debug)]
-#[doc(hidden)]
-#[non_exhaustive]
-pub enum Input {
-    /// A CSV trace, which keeps its line numbers and the streams of its frees.
-    Trace(Trace),
-    /// A snapshot or a profiler trace.
-    Recording(Box<Recording>),
-}
-
-impl Input {
-    /// Reads what [`Recording::read`] does, but leaves a CSV trace as it is, for a replay.
-    ///
-    /// ```
-    /// use highwater::explain::Input;
-    ///
-    /// let contents = Input::read("Action,Pointer,Size\nallocate,0x1,4096\n".as_bytes())?;
-    /// assert!(matches!(contents, Input::Trace(trace) if trace.peak_requested_bytes() == 4096));
-    /// # Ok::<(), highwater::explain::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// As [`Recording::read`].
-    pub fn read(input: impl Read) -> Result<Self> {
-        let file_bytes = Cell::new(0);
-        let (start, mut input) = peek(Counted { input, bytes: &file_bytes })?;
-        if start.starts_with(&[0x1f, 0x8b]) {
-            read_unpacked(
-                &mut Unpacked { input: MultiGzDecoder::new(input), bytes: 0, file_bytes: &file_bytes },
-                &file_bytes,
-            )
-        } else {
-            read_unpacked(&mut input, &file_bytes)
-        }
-    }
-}
-
 impl Recording {
     /// Reads a snapshot, a profiler trace or a CSV trace, gzipped or not, whatever its name. It buffers `input`.
     ///
@@ -70,10 +31,15 @@ impl Recording {
     ///
     /// A failure of `input`, another kind of file, a damaged one, or one that passes a limit.
     pub fn read(input: impl Read) -> Result<Self> {
-        match Input::read(input)? {
-            Input::Trace(trace) => csv::convert(&trace),
-            Input::Recording(recording) => Ok(*recording),
+        let file_bytes = Cell::new(0);
+        let (start, mut input) = peek(Counted { input, bytes: &file_bytes })?;
+        if !start.starts_with(&[0x1f, 0x8b]) {
+            return read_unpacked(&mut input, &file_bytes);
         }
+        read_unpacked(
+            &mut Unpacked { input: MultiGzDecoder::new(input), bytes: 0, file_bytes: &file_bytes },
+            &file_bytes,
+        )
     }
 
     /// What a history of this program holds.
@@ -105,13 +71,13 @@ impl Recording {
     }
 }
 
-fn read_unpacked(input: &mut dyn Read, file_bytes: &Cell<u64>) -> Result<Input> {
+fn read_unpacked(input: &mut dyn Read, file_bytes: &Cell<u64>) -> Result<Recording> {
     let (start, mut input) = peek(input)?;
     if let Some(what) = other_kind(&start) {
         return Err(Error::NotARecording(what.to_owned()));
     }
     if start.starts_with(&[0x80]) {
-        return Ok(Input::Recording(Box::new(snapshot::convert(&pickle::load(&mut input, file_bytes)?)?)));
+        return snapshot::convert(&pickle::load(&mut input, file_bytes)?);
     }
     let (start, mut input) = peek(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input))?;
     let is_json = match start.trim_ascii_start() {
@@ -119,11 +85,7 @@ fn read_unpacked(input: &mut dyn Read, file_bytes: &Cell<u64>) -> Result<Input> 
         [b'[', rest @ ..] => matches!(rest.trim_ascii_start(), [] | [b'{' | b']', ..]),
         text => text.starts_with(b"{"),
     };
-    Ok(if is_json {
-        Input::Recording(Box::new(profiler::read(&mut input)?))
-    } else {
-        Input::Trace(Trace::read(input)?)
-    })
+    if is_json { profiler::read(&mut input) } else { csv::convert(&Trace::read(input)?) }
 }
 
 /// Files that are easily given by mistake.

@@ -1,16 +1,18 @@
 //! What every format is read into: for each device, buffers with their lifetimes and origins.
 
 mod origins;
+mod paths;
+mod phase;
 mod replay;
-mod roles;
 mod texts;
 mod track;
 
+pub use highwater_core::Role;
 pub use origins::{EARLIER, NONE, Origin, Origins, Site, Summary, UNKNOWN};
+pub use phase::{AUTOGRAD_ENGINE, Phase};
 pub use replay::{MARKER_FILE, OPERATOR_FILE};
-pub use roles::{Phase, Role, short_path, source_role};
 pub use texts::Texts;
-pub use track::{Buffer, Idle, Refusal, Track};
+pub use track::{Buffer, Idle, Kind, Lack, Refusal, Track};
 
 /// The kinds of file that hold a recording.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -24,11 +26,13 @@ pub enum Format {
     ProfilerTrace,
     /// CSV in the format of RMM's log.
     CsvTrace,
+    /// PyTorch's out-of-memory message or `memory_summary()`, amid any text.
+    Log,
 }
 
 impl Format {
     pub(crate) fn is_pytorch(self) -> bool {
-        matches!(self, Self::TorchSnapshot | Self::ProfilerTrace)
+        matches!(self, Self::TorchSnapshot | Self::ProfilerTrace | Self::Log)
     }
 }
 
@@ -38,6 +42,8 @@ pub struct Recording {
     pub(crate) origins: Origins,
     /// Accelerators in order, then the CPU. None is empty.
     pub(crate) tracks: Vec<Track>,
+    /// What was passed over in reading, and what else the reader has to say.
+    pub(crate) warnings: Vec<String>,
     pub(crate) notes: Vec<String>,
     /// Whether PyTorch's option of that name was on, if the file says.
     pub(crate) has_expandable_segments: Option<bool>,
@@ -45,11 +51,18 @@ pub struct Recording {
 }
 
 impl Recording {
+    /// What was passed over in reading.
+    #[doc(hidden)]
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
     pub(crate) fn new(format: Format) -> Self {
         Self {
             format,
             origins: Origins::new(),
             tracks: Vec::new(),
+            warnings: Vec::new(),
             notes: Vec::new(),
             has_expandable_segments: None,
             explanation: Default::default(),

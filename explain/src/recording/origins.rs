@@ -2,11 +2,14 @@
 //!
 //! Stacks form a tree: a stack is its innermost frame and the stack of its caller.
 
+use std::sync::OnceLock;
+
 use foldhash::fast::RandomState;
+use foldhash::{HashMap, HashSet};
 use indexmap::{IndexMap, IndexSet};
 
-use super::Texts;
-use super::roles::{Phase, Role, short_path};
+use super::paths::{cell_name, short_path, told_apart};
+use super::{Phase, Role, Texts};
 use crate::error::{Error, Result};
 use crate::text::{clipped, shown};
 
@@ -15,6 +18,9 @@ pub const NONE: u32 = 0;
 
 pub const EARLIER: &str = "(before the recording)";
 pub const UNKNOWN: &str = "(unknown)";
+
+/// Those with which optimizers make their state.
+const OPTIMIZERS_OPERATORS: [&str; 4] = ["aten::zeros", "aten::clone", "aten::_foreach", "aten::_fused"];
 
 /// Of texts, frames, the tree's nodes and origins, each.
 const MAX_DISTINCT: usize = 4_000_000;
@@ -72,6 +78,8 @@ pub struct Origins {
     /// By the caller's stack and the frame.
     stacks: IndexMap<(u32, u32), Summary, RandomState>,
     origins: IndexSet<Origin, RandomState>,
+    /// For the files whose short paths are alike. It is made once all frames are there.
+    longer_paths: OnceLock<HashMap<u32, String>>,
 }
 
 fn numbered(index: usize, what: &str) -> Result<u32> {
@@ -86,6 +94,7 @@ impl Origins {
             frames: [(no_frame, Phase::Other)].into_iter().collect(),
             stacks: [((NONE, NONE), Summary::default())].into_iter().collect(),
             origins: [Origin::default()].into_iter().collect(),
+            longer_paths: OnceLock::new(),
         }
     }
 
@@ -125,7 +134,7 @@ impl Origins {
         if summary.model == NONE && self.text(function) == "forward" {
             summary.model = frame;
         }
-        (summary.phase, summary.depth) = (summary.phase.max(self.frames[frame as usize]), summary.depth + 1);
+        (summary.phase, summary.depth) = (summary.phase.then(self.frames[frame as usize]), summary.depth + 1);
         numbered(self.stacks.insert_full((caller, frame), summary).0, "distinct calls in its stacks")
     }
 
@@ -168,16 +177,26 @@ impl Origins {
         stacks.take_while(|&stack| stack != NONE).map(|stack| (stack, self.frame(self.split(stack).1)))
     }
 
+    /// Whether it lies within an optimizer's `step`, as the passes of a closure do too.
+    pub fn is_in_optimizer_region(&self, origin: u32) -> bool {
+        self.text(self.get(origin).annotation).starts_with("Optimizer.step")
+    }
+
     pub fn phase(&self, origin: u32) -> Phase {
-        self.summary_of(origin).phase.max(Phase::of("annotation", self.text(self.get(origin).annotation)))
+        let is_optimizers = || OPTIMIZERS_OPERATORS.iter().any(|name| self.operator(origin).starts_with(name));
+        match self.summary_of(origin).phase {
+            Phase::Other if self.is_in_optimizer_region(origin) && is_optimizers() => Phase::Optimizer,
+            phase => phase,
+        }
     }
 
     pub fn has_source_lines(&self) -> bool {
         self.frames.keys().any(|frame| frame.role > Role::Operator)
     }
 
-    pub fn shows_data_parallel(&self) -> bool {
-        self.frames.keys().any(|frame| self.text(frame.file).ends_with("parallel_apply.py"))
+    /// Whether the path of any frame has one of `parts`.
+    pub fn has_file_in(&self, parts: &[&str]) -> bool {
+        self.frames.keys().any(|frame| parts.iter().any(|part| self.text(frame.file).contains(part)))
     }
 
     /// Whether anything shows a backward pass or an optimizer.
@@ -217,13 +236,25 @@ impl Origins {
         [library, operator].into_iter().find(|&frame| frame != NONE && own != NONE)
     }
 
+    /// `file:line`, with as much of the path as tells it from the recording's other files.
+    pub fn place(&self, file: u32, line: u32) -> String {
+        let longer = self.longer_paths.get_or_init(|| {
+            let files = HashSet::from_iter(self.frames.keys().map(|frame| frame.file));
+            told_apart(files.into_iter().map(|file| (file, self.text(file))))
+        });
+        let path = self.text(file);
+        let name =
+            cell_name(path).or_else(|| longer.get(&file).cloned()).unwrap_or_else(|| short_path(path).to_owned());
+        if line == 0 { name } else { format!("{name}:{line}") }
+    }
+
     /// A frame, with a short path.
     pub fn describe(&self, frame: u32) -> String {
         let Frame { file, line, function, .. } = self.frame(frame);
-        match (short_path(self.text(file)), self.text(function)) {
-            ("", name) => name.to_owned(),
-            (file, "") => format!("{file}:{line}"),
-            (file, name) => format!("{file}:{line} in {name}"),
+        match self.text(function) {
+            name if file == NONE => name.to_owned(),
+            "" => self.place(file, line),
+            name => format!("{} in {name}", self.place(file, line)),
         }
     }
 
@@ -239,6 +270,7 @@ impl Origins {
     /// As the file has it.
     pub fn full_name(&self, site: Site) -> String {
         match site {
+            Site::Line { file, line: 0 } => self.text(file).to_owned(),
             Site::Line { file, line } => format!("{}:{line}", self.text(file)),
             Site::Named(name) => clipped(self.text(name)).to_owned(),
             Site::Earlier => EARLIER.to_owned(),
@@ -249,7 +281,7 @@ impl Origins {
     /// Short, and safe for a terminal.
     pub fn label(&self, site: Site) -> String {
         match site {
-            Site::Line { file, line } => format!("{}:{line}", shown(short_path(self.text(file)))),
+            Site::Line { file, line } => shown(&self.place(file, line)),
             Site::Named(name) => shown(self.text(name)),
             _ => self.full_name(site),
         }

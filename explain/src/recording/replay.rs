@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use highwater_core::sim::{Sim, SimBuilder};
 use highwater_core::trace::{Request, Trace, TraceBuilder};
 use highwater_core::{CallStack, Frame};
 
@@ -11,6 +12,10 @@ use crate::error::{Error, Result};
 
 /// A trace's stacks are flat, where a recording's share their callers.
 const MAX_FRAMES: usize = 20_000_000;
+
+/// CUDA's smallest page, and that of the CPU's pool under PyTorch and NumPy.
+const CARD_PAGE_BYTES: u64 = 2 << 20;
+const CPU_PAGE_BYTES: u64 = 128 << 10;
 
 /// What stands for the file, in our own snapshots, of a frame that has none.
 pub const OPERATOR_FILE: &str = "(operator)";
@@ -39,14 +44,14 @@ impl Recording {
     }
 
     /// The allocations and frees of the device with this [index](Self::device_indices), with their streams, tags and stacks.
-    /// What was live when the recording began is allocated first.
+    /// What was live when the recording began is allocated first. The request that the job died of is allocated too, and
+    /// freed at once.
     ///
     /// # Errors
     ///
     /// [`Error::NoDevice`], or [`Error::TooLarge`] if its distinct stacks have over 20 million frames.
     pub fn trace(&self, index: i64) -> Result<Trace> {
-        let track = self.tracks.iter().find(|track| track.index == index);
-        let track = track.ok_or_else(|| Error::NoDevice { index, known: self.device_indices() })?;
+        let track = self.track(index)?;
         let (origins, mut stacks) = (&self.origins, FlatStacks::default());
         let (mut tags, mut tag_numbers) = (Vec::new(), HashMap::default());
         let mut names = vec![None; origins.len()];
@@ -66,18 +71,47 @@ impl Recording {
             names[origin as usize] = Some((tag, stacks.number(origins, stack)?));
         }
         let builder = Trace::builder(tags, stacks.all);
-        track.build(builder, |origin| names[origin as usize].unwrap_or_default(), false)
+        track.build(builder, |origin| names[origin as usize].unwrap_or_default())
+    }
+
+    /// A simulated device that lays memory out as the one with this index would.
+    #[doc(hidden)]
+    pub fn sim(&self, index: i64, capacity_bytes: u64) -> SimBuilder {
+        self.track(index).map_or_else(|_| Sim::builder(capacity_bytes), |track| track.sim(capacity_bytes))
+    }
+
+    /// How many of a device's requests failed, the size of the last, and whether the job died of it.
+    #[doc(hidden)]
+    pub fn failures(&self, index: i64) -> Option<(usize, u64, bool)> {
+        let track = self.track(index).ok()?;
+        Some((track.refusal_count, track.last_refusal?.bytes, track.ends_in_failure()))
+    }
+
+    pub(crate) fn track(&self, index: i64) -> Result<&Track> {
+        let track = self.tracks.iter().find(|track| track.index == index);
+        track.ok_or_else(|| Error::NoDevice { index, known: self.device_indices() })
     }
 }
 
 impl Track {
-    /// With no names, and with the request that the job died of, as a buffer that is freed at once.
+    /// The smallest page of the pool that would serve it.
+    pub fn page_bytes(&self) -> u64 {
+        if self.is_cpu() { CPU_PAGE_BYTES } else { CARD_PAGE_BYTES }
+    }
+
+    pub fn sim(&self, capacity_bytes: u64) -> SimBuilder {
+        let sim = Sim::builder(capacity_bytes).granularity_bytes(self.page_bytes());
+        if self.is_cpu() { sim.without_page_aliases() } else { sim }
+    }
+
+    /// Its trace, with no names.
     pub fn bare_trace(&self) -> Result<Trace> {
-        self.build(Trace::builder(vec![String::new()], vec![CallStack::default()]), |_| (0, 0), self.ends_in_failure())
+        self.build(Trace::builder(vec![String::new()], vec![CallStack::default()]), |_| (0, 0))
     }
 
     /// `names` gives an origin's tag and stack.
-    fn build(&self, mut builder: TraceBuilder, names: impl Fn(u32) -> (u32, u32), grants: bool) -> Result<Trace> {
+    fn build(&self, mut builder: TraceBuilder, names: impl Fn(u32) -> (u32, u32)) -> Result<Trace> {
+        let has_died = self.ends_in_failure();
         let request = |bytes, stream, origin| {
             let mut request = Request::new(bytes);
             (request.stream, (request.tag, request.stack)) = (stream, names(origin));
@@ -86,7 +120,14 @@ impl Track {
         let refuse = |builder: &mut TraceBuilder, position| {
             let Some(refusal) = self.last_refusal.filter(|refusal| refusal.position == position) else { return Ok(()) };
             let request = request(refusal.bytes, refusal.stream, refusal.origin);
-            if grants { builder.allocate(request).and_then(|slot| builder.free(slot)) } else { builder.fail(request) }
+            if !has_died {
+                return builder.fail(request);
+            }
+            let slot = builder.allocate(request)?;
+            if refusal.line > 0 {
+                builder.place_last(refusal.line, refusal.stream);
+            }
+            builder.free(slot)
         };
         let mut slots = vec![0; self.buffers.len()];
         let mut add_all = || {
@@ -96,6 +137,10 @@ impl Track {
                     slots[number as usize] = builder.allocate(request(buffer.bytes, buffer.stream, buffer.origin))?;
                 } else {
                     builder.free(slots[number as usize])?;
+                }
+                if let Some(&line) = self.lines.get(position) {
+                    let foreign = self.foreign_frees.get(&number).filter(|_| !is_allocation);
+                    builder.place_last(line, foreign.copied().unwrap_or(buffer.stream));
                 }
             }
             refuse(&mut builder, self.events.len())

@@ -9,7 +9,9 @@ use crate::error::{Error, Result};
 
 /// Keeps every sum of live buffers far from overflow.
 const MAX_LIVE_BYTES: u64 = 1 << 60;
+/// After the request that it died of, a job allocates no more often than this, nor more than this fraction of that request.
 const MAX_LAST_ALLOCATIONS: usize = 8;
+const LAST_BYTES_DIVISOR: u64 = 16;
 
 #[derive(Clone, Copy)]
 pub struct Buffer {
@@ -48,6 +50,40 @@ pub struct Refusal {
     pub reserved_bytes: Option<u64>,
     pub device_free_bytes: Option<u64>,
     pub idle: Option<Idle>,
+    /// What other processes held, and what a memory fraction allowed, if the file says.
+    pub others_bytes: Option<u64>,
+    pub limit_bytes: Option<u64>,
+    /// Its line in a CSV file.
+    pub line: u32,
+}
+
+/// What sort of device it is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Kind {
+    /// A card whose maker the file does not give away.
+    #[default]
+    Card,
+    Nvidia,
+    Amd,
+    Cpu,
+    Other,
+}
+
+/// Something that a recording of a device lacks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Lack {
+    /// It shows one moment.
+    History,
+    /// The history was full, and its oldest events made room for later ones.
+    OldestEvents,
+    /// Buffers that were live before it began are not counted.
+    EarlierBuffers,
+    /// The job died, so what it would have needed later is unknown.
+    End,
+    /// No allocation has a source line.
+    Stacks,
 }
 
 #[derive(Default)]
@@ -55,10 +91,16 @@ pub struct Track {
     /// -1 for the CPU, as in profiler traces.
     pub index: i64,
     pub name: Option<String>,
+    pub kind: Kind,
     pub total_bytes: Option<u64>,
+    /// What only the reader can tell.
+    pub lacks: Vec<Lack>,
     pub buffers: Vec<Buffer>,
     /// The buffer of each event. Its first event allocates it, and its second frees it.
     pub events: Vec<u32>,
+    /// For a CSV file, the line of each event, and the stream of each free that is not on its buffer's own.
+    pub lines: Vec<u32>,
+    pub foreign_frees: HashMap<u32, u32>,
     /// How many of the first events stand for buffers that were live when the recording began.
     pub earlier_count: usize,
     /// The position from which each value held. It is empty if the file does not say.
@@ -75,11 +117,11 @@ pub struct Track {
 
 impl Track {
     pub fn new(index: i64) -> Self {
-        Self { index, ..Self::default() }
+        Self { index, kind: if index < 0 { Kind::Cpu } else { Kind::Card }, ..Self::default() }
     }
 
     pub fn is_cpu(&self) -> bool {
-        self.index < 0
+        self.kind == Kind::Cpu
     }
 
     pub fn is_empty(&self) -> bool {
@@ -90,11 +132,13 @@ impl Track {
         self.events.len() > self.earlier_count
     }
 
-    /// An error's handlers may still allocate a little.
+    /// An error's handlers may still allocate a little, while a job that goes on soon asks for much again.
     pub fn ends_in_failure(&self) -> bool {
-        let after =
-            |refusal: Refusal| self.buffers.iter().filter(|buffer| buffer.from as usize > refusal.position).count();
-        self.last_refusal.is_some_and(|refusal| after(refusal) <= MAX_LAST_ALLOCATIONS)
+        self.last_refusal.is_some_and(|refusal| {
+            let later = self.buffers.iter().filter(|buffer| buffer.from as usize > refusal.position);
+            let (count, bytes) = later.fold((0, 0u64), |(count, sum), it| (count + 1, sum.saturating_add(it.bytes)));
+            count <= MAX_LAST_ALLOCATIONS && bytes <= refusal.bytes.min(self.peak_bytes) / LAST_BYTES_DIVISOR
+        })
     }
 
     pub fn peak_reserved_bytes(&self) -> Option<u64> {

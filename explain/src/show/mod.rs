@@ -1,6 +1,7 @@
 //! An explanation as text, as JSON and as a page, and two of them side by side.
 
 mod compare;
+mod findings;
 mod page;
 mod report;
 

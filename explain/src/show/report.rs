@@ -2,10 +2,10 @@
 
 use std::fmt::{self, Formatter};
 
-use crate::analysis::{Cause, DeviceExplanation, Explanation, Failure, Holder, Share};
-use crate::cards::Card;
-use crate::recording::{EARLIER, Format, UNKNOWN};
-use crate::text::{counted, listed, percent, shown, size};
+use super::findings::Finding;
+use crate::analysis::{DeviceExplanation, Explanation, Holder, Share};
+use crate::recording::{EARLIER, Format, Lack, UNKNOWN};
+use crate::text::{counted, percent, shown, size};
 
 const WIDTH: usize = 110;
 /// The rows of holders, with their libraries' lines. A device that did not fail beside one that did gets fewer.
@@ -22,7 +22,7 @@ impl fmt::Display for Explanation {
             it.index >= 0 || self.devices.len() == 1 || it.failure.is_some() || it.peak_requested_bytes >= 1 << 20
         });
         devices.sort_by_key(|device| device.failure.is_none());
-        let has_failed = devices.first().is_some_and(|device| device.failure.is_some());
+        let has_failed = devices.iter().any(|device| device.fatal_failure().is_some());
         let mut sections = Vec::from_iter(devices.iter().map(|device| {
             let is_bystander = device.failure.is_none() && (has_failed || device.index < 0 && devices.len() > 1);
             Section { device, format: self.format, is_bystander }.to_string()
@@ -48,11 +48,6 @@ fn paragraph(f: &mut Formatter<'_>, heading: &str, text: &str) -> fmt::Result {
 }
 
 impl DeviceExplanation {
-    pub(crate) fn title(&self) -> String {
-        let name = self.name.as_deref().map_or(String::new(), |name| format!(" ({})", shown(name)));
-        if self.index < 0 { "The CPU".to_owned() } else { format!("Device {}{name}", self.index) }
-    }
-
     pub(crate) fn screen(&self, format: Format) -> String {
         Section { device: self, format, is_bystander: false }.to_string()
     }
@@ -67,78 +62,18 @@ struct Section<'a> {
 impl fmt::Display for Section<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let device = self.device;
-        let (title, peak) = (device.title(), size(device.peak_requested_bytes));
-        match &device.failure {
-            Some(failure) => {
-                write!(f, "{title} ran out of memory, and peaked at {peak}.")?;
-                paragraph(f, "Request", &request(failure))?;
-                paragraph(f, "Why", &why(failure))?;
-            }
-            None if device.events == 0 => write!(f, "{title} held {peak} when the snapshot was taken.")?,
-            None => write!(f, "{title} peaked at {peak}, in {}.", counted(device.events, "event"))?,
-        }
+        let rows = |f: &mut Formatter<'_>, findings: Vec<Finding>| {
+            findings.iter().try_for_each(|Finding { heading, text }| paragraph(f, heading, text))
+        };
+        f.write_str(&device.headline())?;
+        rows(f, device.causes())?;
         self.holders(f)?;
         if !self.is_bystander {
             self.shares(f)?;
         }
-        self.growth(f)?;
-        paragraph(f, "Fits", &self.fit())?;
-        let headings = ["Change"].into_iter().chain(std::iter::repeat(""));
-        device.advice.iter().zip(headings).try_for_each(|(advice, heading)| paragraph(f, heading, advice))
-    }
-}
-
-fn request(failure: &Failure) -> String {
-    let via = failure.via.as_deref().map_or(String::new(), |via| format!(", through {}", shown(via)));
-    let site = if failure.site == UNKNOWN { String::new() } else { format!(" at {}{via}", failure.label) };
-    let count =
-        if failure.count > 1 { format!(" It is the last of {} that failed.", failure.count) } else { String::new() };
-    let after = if failure.is_final { "" } else { " The program went on." };
-    format!("{}{site}.{count}{after}", size(failure.requested_bytes))
-}
-
-fn why(failure: &Failure) -> String {
-    let (live, reserved) = (size(failure.live_bytes), failure.reserved_bytes.unwrap_or(0));
-    let idle_bytes = reserved.saturating_sub(failure.live_bytes);
-    let (idle, free) = (size(idle_bytes), failure.device_free_bytes);
-    let left = free.map_or(String::new(), |free| format!(", and the driver had {} left", size(free)));
-    match (failure.cause, free) {
-        (Cause::LiveBytes, Some(free)) if failure.requested_bytes <= free.saturating_add(idle_bytes) => format!(
-            "Live buffers held {live} of the {} that the program could have, and the rest lay in small pieces.",
-            size(reserved.saturating_add(free))
-        ),
-        (Cause::LiveBytes, Some(free)) => format!(
-            "Live buffers held {live} of the {} that the program could have, so {} was missing. Fragmentation was not the cause.",
-            size(reserved.saturating_add(free)),
-            size(failure.requested_bytes.saturating_sub(free.saturating_add(idle_bytes)))
-        ),
-        (Cause::LiveBytes, None) => format!("Live buffers held {live}, and there was no room beside them."),
-        (Cause::Fragmentation, _) => {
-            let largest =
-                failure.largest_idle_bytes.map_or(String::new(), |bytes| format!(" of {} at most", size(bytes)));
-            format!("Fragmentation: beside {live} of live buffers, {idle} was idle, but in pieces{largest}{left}.")
-        }
-        (Cause::OtherStreams, _) => {
-            format!("Beside {live} of live buffers, {idle} was idle, but kept for other streams{left}.")
-        }
-        (Cause::PrivatePools, _) => {
-            format!(
-                "Beside {live} of live buffers, {idle} was idle, but kept for CUDA graphs or other private pools{left}."
-            )
-        }
-        (Cause::OtherProcesses, Some(_)) => format!(
-            "The allocator held {}{left}. No common card has that size, and the next has {}: other processes most likely \
-             held the rest.",
-            size(reserved),
-            size(failure.total_bytes.unwrap_or(0))
-        ),
-        (Cause::OtherProcesses, None) => format!(
-            "The allocator held only {} of the card's {}, so other processes held the rest, or a memory fraction was set.",
-            size(reserved),
-            size(failure.total_bytes.unwrap_or(0))
-        ),
-        (Cause::Limit, _) => format!("Live buffers held {live}{left}, so a limit was in the way, and not the card."),
-        (Cause::Unknown, _) => format!("Live buffers held {live}. The file does not say what the device had left."),
+        let mut conclusions = device.conclusions(self.format);
+        conclusions.retain(|it| !self.is_bystander || !matches!(it.heading, "Steady" | "Leaks"));
+        rows(f, conclusions)
     }
 }
 
@@ -163,14 +98,16 @@ impl Section<'_> {
                 percent(bytes, whole)
             )
         };
+        // What is small beside the memory from before the recording may still be all that was recorded.
+        let recorded = whole - holders.iter().find(|holder| holder.site == EARLIER).map_or(0, |holder| holder.bytes);
         let (mut used, mut rest) = (0, &holders[..]);
         while let [holder, others @ ..] = rest
-            && (others.is_empty() || used < rows - 1 && holder.bytes >= whole / 200)
+            && (others.is_empty() || used < rows - 1 && holder.bytes >= recorded / 200)
         {
-            let line = describe(holder, self.format);
+            let line = describe(holder, self.format, !self.device.lacks.contains(&Lack::Stacks));
             used += line.lines().count() - 1;
             row(holder.bytes, line)?;
-            let large = holder.via.iter().filter(|via| via.bytes >= whole / 20 && holder.via.len() > 1);
+            let large = holder.via.iter().filter(|via| via.bytes >= recorded / 20 && holder.via.len() > 1);
             let large: Vec<_> = large.take(rows.saturating_sub(used + 3).min(5)).collect();
             large.iter().try_for_each(|via| row(via.bytes, format!("  through {}", shown(&via.name))))?;
             (used, rest) = (used + 1 + large.len(), others);
@@ -201,57 +138,19 @@ impl Section<'_> {
         }
         Ok(())
     }
-
-    fn growth(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Some(steps) = self.device.steps else { return Ok(()) };
-        let Some(first) = self.device.growing.first() else {
-            return if self.is_bystander {
-                Ok(())
-            } else {
-                paragraph(f, "Steady", &format!("Nothing piles up over {steps} steps."))
-            };
-        };
-        let (others, more) = self.device.growing[1..].split_at(self.device.growing.len().min(3) - 1);
-        let mut parts = vec![format!("{} gains {} a step", first.label, size(first.bytes_per_step))];
-        parts.extend(others.iter().map(|other| format!("{} {}", other.label, size(other.bytes_per_step))));
-        let more_bytes = more.iter().map(|other| other.bytes_per_step).sum();
-        parts.extend((!more.is_empty()).then(|| format!("{} {}", counted(more.len(), "other"), size(more_bytes))));
-        let doubt =
-            if first.site == UNKNOWN { " With no stacks to tell by, those may be the layers of one pass." } else { "" };
-        paragraph(f, "Growing", &format!("Over {steps} steps, {}.{doubt}", listed(&parts)))
-    }
-
-    fn fit(&self) -> String {
-        let device = self.device;
-        let Some(limit) = device.smallest_limit_bytes else {
-            return "No limit was found: the job is beyond any card, or too slow to replay.".to_owned();
-        };
-        let allocator = if self.format.is_pytorch() { "PyTorch" } else { "the recording" };
-        let recorded = device
-            .recorded_peak_reserved_bytes
-            .map_or(String::new(), |bytes| format!(", where {allocator} reserved {}", size(bytes)));
-        let with = if device.failure.as_ref().is_some_and(|it| it.is_final) { " with that request" } else { "" };
-        let cards = Card::ALL.iter().filter(|card| device.cards.contains(&card.id)).map(|card| card.name.to_owned());
-        let cards = match Vec::from_iter(cards.take(3)) {
-            _ if device.index < 0 => String::new(),
-            cards if cards.is_empty() => " No common card has that much.".to_owned(),
-            cards => format!(" With a context, that fits {} or larger.", cards.join(", ")),
-        };
-        let bound = match device.is_lower_bound {
-            true if device.events == 0 => " It is a lower bound, from one moment.",
-            true => " It is a lower bound, since the job died early.",
-            false => "",
-        };
-        format!("highwater's pool needs a limit of {}{with}{recorded}.{cards}{bound}", size(limit))
-    }
 }
 
-fn describe(holder: &Holder, format: Format) -> String {
+fn describe(holder: &Holder, format: Format, has_lines: bool) -> String {
     let function = holder.function.as_deref().map_or(String::new(), |function| format!(" in {}", shown(function)));
     // A profiler trace has only the sum of those from before it.
     let is_counted = format != Format::ProfilerTrace || holder.site != EARLIER;
     let count = if is_counted { format!(", {}", counted(holder.count as usize, "buffer")) } else { String::new() };
-    let line = format!("{}{function}{count}", holder.label);
+    let hint = if holder.site == UNKNOWN && format == Format::TorchSnapshot && has_lines {
+        ", made with no Python frame, as in a backward pass"
+    } else {
+        ""
+    };
+    let line = format!("{}{function}{count}{hint}", holder.label);
     match &holder.via[..] {
         [only] if only.bytes == holder.bytes => {
             let via = format!("through {}", shown(&only.name));

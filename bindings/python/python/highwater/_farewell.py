@@ -50,8 +50,7 @@ class Farewell(NamedTuple):
             # A shell script may start several Pythons, and each is the first of its line.
             if not self.is_owner or (path.exists() and path.stat().st_mtime > self.started):
                 path = page.with_name(f"{page.stem}{rank}.pid{self.pid}{further}{page.suffix}")
-            with path.open("w", encoding="utf-8", newline="") as file:
-                file.write(history._page(self.title.encode(errors="replace").decode()))
+            history._write_page(str(path), self.title.encode(errors="replace").decode())
         except (OSError, ValueError) as error:
             return f", but its page was not written: {error}"
         return f", see {path}"

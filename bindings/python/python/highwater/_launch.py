@@ -18,6 +18,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
+from . import _native
 from ._run import SETTINGS, Settings
 
 _STARTUP = str(Path(__file__).with_name("_startup"))
@@ -54,16 +55,15 @@ def launch(*, limit: int | None, device: str | None, page: Path | None, is_modul
 
 def _check_page(page: Path, command: list[str]) -> None:
     try:
-        if page.exists():
-            if not page.is_file():
-                raise _RefusedError(f"cannot write {page}: it is not a regular file")
-            if any(os.path.exists(word) and page.samefile(word) for word in command):
-                raise _RefusedError(f"{page} would be overwritten: give the page its own name")
-            page.open("a").close()
+        if page.exists() and not page.is_file():
+            raise _RefusedError(f"cannot write {page}: it is not a regular file")
+        if page.exists() and any(os.path.exists(word) and page.samefile(word) for word in command):
+            raise _RefusedError(f"{page} would be overwritten: give the page its own name")
+        _native.History._check_page(str(page))
         # Ranks write beside it.
         tempfile.TemporaryFile(dir=page.parent).close()
     except OSError as error:
-        raise _RefusedError(f"cannot write {page}: {error.strerror}") from error
+        raise _RefusedError(f"cannot write {page}: {error.strerror or error}") from error
 
 
 def _command_line(command: list[str], is_module: bool) -> list[str]:

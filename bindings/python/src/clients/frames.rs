@@ -121,12 +121,13 @@ pub fn forget_parents_threads() {
     READERS.iter().for_each(|readers| readers.0.store(0, Ordering::Relaxed));
 }
 
-/// The innermost line outside the clients' own code, or else the innermost of all.
+/// The innermost line of the user's own code or of a library's, or else the innermost of all. Walking on through a
+/// library's frames would take longer than the allocation.
 #[inline]
 pub fn users_line() -> Option<&'static Line> {
     let mut found = None;
     walk(|line| {
-        if !line.is_clients {
+        if line.role > highwater::Role::Runtime {
             found = Some(line);
             return ControlFlow::Break(());
         }

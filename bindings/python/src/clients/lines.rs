@@ -6,7 +6,7 @@ use std::fmt::Write;
 use std::sync::Mutex;
 
 use bytesize::ByteSize;
-use highwater::Frame;
+use highwater::{Frame, Role};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::frames;
@@ -17,9 +17,6 @@ const LINES_SHOWN: usize = 5;
 /// Lines are never forgotten, and a program that generates code could make them without end.
 const MAX_LINES: usize = 1 << 18;
 
-/// A line in one of these says how the memory was asked for, and not what for.
-const CLIENT_FOLDERS: [&str; 3] = ["-packages/torch/", "-packages/numpy/", "-packages/highwater/"];
-
 /// Taken only when a thread first meets a line.
 pub(super) static LINES: Mutex<Lines> = Mutex::new(HashMap::with_hasher(FxBuildHasher));
 
@@ -27,7 +24,7 @@ pub type Lines = FxHashMap<Frame, &'static Line>;
 
 pub struct Line {
     pub frame: Frame,
-    pub is_clients: bool,
+    pub role: Role,
 }
 
 pub fn intern(frame: Frame) -> Option<&'static Line> {
@@ -35,10 +32,8 @@ pub fn intern(frame: Frame) -> Option<&'static Line> {
     if lines.len() >= MAX_LINES {
         return lines.get(&frame).copied();
     }
-    Some(lines.entry(frame).or_insert_with_key(|frame| {
-        let is_clients = CLIENT_FOLDERS.iter().any(|folder| frame.file.contains(folder));
-        Box::leak(Box::new(Line { frame: frame.clone(), is_clients }))
-    }))
+    let line = |frame: &Frame| &*Box::leak(Box::new(Line { frame: frame.clone(), role: Role::of(&frame.file) }));
+    Some(lines.entry(frame).or_insert_with_key(line))
 }
 
 /// Runs `work` under this thread's Python stack, if a history or the device's call sites will show it.

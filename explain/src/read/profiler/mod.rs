@@ -16,11 +16,13 @@ use spans::Spans;
 
 use super::Window;
 use crate::error::{Error, Result};
-use crate::recording::{Format, NONE, Recording, Track};
+use crate::recording::{Format, Kind, Lack, NONE, Phase, Recording, Track};
 use crate::text::{counted, listed, shown, size};
 
 /// The values of `c10::DeviceType` that mean host memory: CPU, MKLDNN and IDEEP.
 const HOST_TYPES: [i64; 3] = [0, 2, 5];
+const CUDA_TYPE: i64 = 1;
+const HIP_TYPE: i64 = 6;
 const CPU: i64 = -1;
 
 /// A `[memory]` or an `[OutOfMemory]` event.
@@ -29,6 +31,7 @@ struct Change {
     thread: u32,
     origin: u32,
     device: i32,
+    kind: Kind,
     is_failure: bool,
     /// Negative for a free.
     bytes: i64,
@@ -58,7 +61,7 @@ pub fn read(input: &mut dyn Read) -> Result<Recording> {
     changes.sort_by_key(|change| change.time);
     let has_python_calls = spans.has_python_calls;
     let step_times = spans.name_origins(&mut changes, &mut recording.origins)?;
-    recording.notes = notes(&recording, &changes, &properties, event_count);
+    recording.notes = notes(&changes, &properties, event_count);
     if has_python_calls && !changes.is_empty() {
         recording.notes.push(
             "A profiler trace names the right functions, but not the exact lines in them. A snapshot has those."
@@ -74,6 +77,12 @@ pub fn read(input: &mut dyn Read) -> Result<Recording> {
         if let Some(card) = properties.iter().find(|card| card.id == track.index) {
             (track.name, track.total_bytes) = (card.name.clone(), card.total_bytes);
         }
+        // The CPU's totals count only what was allocated under the profiler.
+        let builds_model = changes.iter().any(|change| recording.origins.phase(change.origin) == Phase::Setup);
+        let has_totals = changes.iter().all(|change| change.allocated_bytes.is_some() || change.is_failure);
+        track.lacks.extend((!builds_model && (track.is_cpu() || !has_totals)).then_some(Lack::EarlierBuffers));
+        let is_amd = |name: &String| ["AMD", "Radeon", "Instinct"].iter().any(|word| name.contains(word));
+        track.kind = if track.name.as_ref().is_some_and(is_amd) { Kind::Amd } else { changes[0].kind };
         let track = totals::follow(track, changes, &step_times, &mut recording.origins)?;
         recording.add_track(track)?;
     }
@@ -91,6 +100,12 @@ fn change(event: &Event<'_>, args: &Args<'_>, thread: u32) -> Result<Change> {
         thread,
         origin: NONE,
         device: if is_host { CPU } else { args.device_id.int().unwrap_or(0).clamp(0, 255) } as i32,
+        kind: match args.device_type.int() {
+            _ if is_host => Kind::Cpu,
+            Some(CUDA_TYPE) => Kind::Card,
+            Some(HIP_TYPE) => Kind::Amd,
+            _ => Kind::Other,
+        },
         is_failure: event.name.text() == "[OutOfMemory]",
         bytes,
         address: args.address.int(),
@@ -100,7 +115,7 @@ fn change(event: &Event<'_>, args: &Args<'_>, thread: u32) -> Result<Change> {
     })
 }
 
-fn notes(recording: &Recording, changes: &[Change], properties: &[Properties], event_count: usize) -> Vec<String> {
+fn notes(changes: &[Change], properties: &[Properties], event_count: usize) -> Vec<String> {
     if changes.is_empty() {
         let card = |card: &Properties| Some(format!("{} of {}", shown(card.name.as_ref()?), size(card.total_bytes?)));
         let mut cards: Vec<_> = properties.iter().filter_map(card).take(16).collect();
@@ -112,13 +127,5 @@ fn notes(recording: &Recording, changes: &[Change], properties: &[Properties], e
             counted(event_count, "event")
         )];
     }
-    let lacks_totals = changes.iter().any(|change| change.allocated_bytes.is_none() && !change.is_failure);
-    let notes = [
-        (
-            lacks_totals,
-            "The trace has no totals, so its peak is the rise since its start: what was live then is missing.",
-        ),
-        (!recording.origins.has_source_lines(), "The trace has no Python calls. To name lines, add with_stack=True."),
-    ];
-    notes.into_iter().filter(|&(holds, _)| holds).map(|(_, note)| note.to_owned()).collect()
+    Vec::new()
 }

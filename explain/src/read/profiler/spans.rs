@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use super::Change;
 use super::json::Event;
 use crate::error::{Error, Result};
-use crate::recording::{NONE, Origin, Origins, Role, source_role};
+use crate::recording::{NONE, Origin, Origins, Role};
 
 const MAX_SPANS: usize = 100_000_000;
 const MAX_THREADS: usize = 65_536;
@@ -98,7 +98,7 @@ impl Spans {
             Some((file, line.parse().ok()?, function))
         });
         let frame = match call {
-            Some((file, line, function)) if is_python => origins.add_frame(file, line, function, source_role(file)),
+            Some((file, line, function)) if is_python => origins.add_frame(file, line, function, Role::of(file)),
             _ if is_python => origins.add_frame("", 0, name, Role::Marker),
             _ => origins.add_frame("", 0, name.strip_prefix(ENGINE).unwrap_or(name), Role::Operator),
         }?;

@@ -8,7 +8,7 @@ use super::segments::{Segment, Segments};
 use super::stacks::Stacks;
 use crate::error::{Error, Result};
 use crate::read::pickle::Value;
-use crate::recording::{NONE, Origin, Refusal, Track};
+use crate::recording::{Buffer, Lack, NONE, Origin, Refusal, Track};
 
 /// PyTorch rounds every request up to this.
 const ROUNDING_BYTES: u64 = 512;
@@ -84,6 +84,11 @@ impl<'a, 'b> DeviceReader<'a, 'b> {
         }
         let segments = segments.iter().map(|&segment| self.segment(segment)).collect::<Result<Vec<_>>>()?;
         self.follow_reserved(&segments);
+        // PyTorch gives a buffer its frames only while it records, so the event of such a one was there once.
+        let was_recorded = |it: &Buffer| it.from == 0 && self.stacks.origins.get(it.origin).stack != NONE;
+        if !self.is_own && !events.is_empty() && self.track.buffers.iter().any(was_recorded) {
+            self.track.lacks.push(Lack::OldestEvents);
+        }
         Ok((self.track, self.missing_frees))
     }
 

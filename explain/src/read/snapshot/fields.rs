@@ -20,7 +20,7 @@ macro_rules! keys {
 keys! {
     segments device_traces external_annotations allocator_settings expandable_segments highwater version
     device address total_size stream segment_pool_id is_expandable blocks size requested_size state history real_size
-    frames filename line name action addr device_free time_us user_metadata category stage
+    frames filename line name action addr device_free dropped_entries time_us user_metadata category stage
 }
 
 pub struct Fields<'a> {

@@ -17,7 +17,7 @@ use stacks::Stacks;
 
 use super::pickle::{Kind, Pickle, Value};
 use crate::error::{Error, Result};
-use crate::recording::{Format, NONE, Recording, Track};
+use crate::recording::{Format, Kind as DeviceKind, Lack, NONE, Origins, Recording, Track};
 use crate::text::counted;
 
 /// The newest version of our own snapshots.
@@ -58,12 +58,41 @@ pub fn convert(Pickle { store, root }: &Pickle) -> Result<Recording> {
         let reader = DeviceReader::new(&fields, &mut stacks, &annotations, Track::new(index), own.is_some());
         let (mut track, count) = reader.read(&segments, events)?;
         track.name = own.map(|own| own.text(Key::device).to_owned());
+        if own.and_then(|own| own.int(Key::dropped_entries)).is_some_and(|count| count > 0) {
+            track.lacks.push(Lack::OldestEvents);
+        }
         tracks.push(track);
         mismatches += count;
     }
-    tracks.into_iter().try_for_each(|track| recording.add_track(track))?;
-    recording.notes = notes(&recording, mismatches);
+    for track in tracks {
+        let kind = device_kind(track.name.as_deref(), &recording.origins);
+        recording.add_track(Track { kind, ..track })?;
+    }
+    if mismatches > 0 {
+        let buffers = counted(mismatches, "buffer");
+        recording.notes.push(format!("The history lacks the free of {buffers}, so the figures may be too high."));
+    }
+    if recording.tracks.is_empty() {
+        let start = if own.is_some() { "start the history" } else { "call torch.cuda.memory._record_memory_history()" };
+        recording.notes.push(format!(
+            "The snapshot is empty: the process held nothing on a device, and recorded nothing. In the process that does the \
+             work, {start} first, and save the snapshot after the work."
+        ));
+    }
     Ok(recording)
+}
+
+/// Our own snapshots name their device. PyTorch's show only by their frames that it is not a CUDA card.
+fn device_kind(name: Option<&str>, origins: &Origins) -> DeviceKind {
+    match name.and_then(|name| name.split(':').next()) {
+        Some("cpu") => DeviceKind::Cpu,
+        Some("cuda") => DeviceKind::Nvidia,
+        Some("rocm") => DeviceKind::Amd,
+        Some("sim") => DeviceKind::Card,
+        Some(_) => DeviceKind::Other,
+        None if origins.has_file_in(&["torch_npu", "torch/xpu", "torch_musa", "torch_mlu"]) => DeviceKind::Other,
+        None => DeviceKind::Card,
+    }
 }
 
 /// The dict, unless the file is a bare list, and the segments.
@@ -110,32 +139,4 @@ fn annotations(fields: &Fields<'_>, stacks: &mut Stacks<'_>, list: Value) -> Res
         Annotation { time_us, name: open.last().copied().unwrap_or(NONE), starts_step: starts_step && is_start }
     };
     Ok(marks.into_iter().map(annotation).collect())
-}
-
-fn notes(recording: &Recording, mismatches: usize) -> Vec<String> {
-    let (is_own, tracks) = (recording.format == Format::OwnSnapshot, &recording.tracks);
-    let start = if is_own { "History::start" } else { "torch.cuda.memory._record_memory_history()" };
-    let is_mostly_earlier = |track: &Track| {
-        let nameless = |origin| recording.origins.site(origin) == crate::recording::Site::Earlier;
-        let earlier = track.live_at(track.peak_position).filter(|buffer| nameless(buffer.origin));
-        earlier.map(|buffer| buffer.bytes).sum::<u64>() > track.peak_bytes / 4
-    };
-    let mut notes = Vec::new();
-    if !tracks.iter().any(Track::has_history) {
-        notes.push(format!(
-            "The snapshot has no history, so its peak is only the moment when it was taken. To record history, call \
-             {start} before the work."
-        ));
-    } else if !recording.origins.has_source_lines() && !is_own {
-        let note = "The snapshot has no frames. To name lines, record with \
-            _record_memory_history(context=\"all\", stacks=\"python\").";
-        notes.push(note.to_owned());
-    } else if tracks.iter().any(is_mostly_earlier) {
-        notes.push(format!("To name what was live before the recording, call {start} before the model is loaded."));
-    }
-    if mismatches > 0 {
-        let buffers = counted(mismatches, "buffer");
-        notes.push(format!("The history lacks the free of {buffers}, so the figures may be too high."));
-    }
-    notes
 }

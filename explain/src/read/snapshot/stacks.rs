@@ -5,7 +5,7 @@ use foldhash::HashMap;
 use super::fields::{Dict, Fields, Key};
 use crate::error::Result;
 use crate::read::pickle::{Kind, Place, Value};
-use crate::recording::{MARKER_FILE, NONE, OPERATOR_FILE, Origins, Role, source_role};
+use crate::recording::{AUTOGRAD_ENGINE, MARKER_FILE, NONE, OPERATOR_FILE, Origins, Role};
 use crate::text::clipped;
 
 const NATIVE_ENDINGS: &str = "c cc cpp cxx h hpp cu cuh inc tcc S s so hip";
@@ -81,17 +81,23 @@ impl<'a> Stacks<'a> {
         let (file, function) = (clipped(frame.text(Key::filename)), clipped(frame.text(Key::name)));
         let line = frame.int(Key::line).and_then(|line| line.try_into().ok()).unwrap_or(0);
         let ending = file.rsplit_once('.').map_or("", |(_, ending)| ending);
-        let is_native = matches!(file, "" | "??") || NATIVE_ENDINGS.split(' ').any(|native| native == ending);
+        let is_native = matches!(file, "" | "??")
+            || file.contains(".so.")
+            || NATIVE_ENDINGS.split(' ').any(|native| native == ending);
         let reading = if file == OPERATOR_FILE || file == MARKER_FILE {
             let role = if file == OPERATOR_FILE { Role::Operator } else { Role::Marker };
             Reading::Frame(self.origins.add_frame("", 0, function, role)?)
         } else if !is_native && (line > 0 || ending == "py") {
-            Reading::Frame(self.origins.add_frame(file, line, function, source_role(file))?)
+            Reading::Frame(self.origins.add_frame(file, line, function, Role::of(file))?)
         } else if let Some(name) = operator(function) {
             Reading::Frame(self.origins.add_frame("", 0, &name, Role::Operator)?)
         } else if function.starts_with("torch::autograd::Engine::evaluate_function") {
-            Reading::Frame(self.origins.add_frame("", 0, "autograd engine", Role::Marker)?)
-        } else if line > 0 && !NATIVE_LIBRARIES.iter().any(|it| function.starts_with(it) || file.contains(it)) {
+            Reading::Frame(self.origins.add_frame("", 0, AUTOGRAD_ENGINE, Role::Marker)?)
+        } else if line > 0
+            && ending != "so"
+            && !file.contains(".so.")
+            && !NATIVE_LIBRARIES.iter().any(|it| function.starts_with(it) || file.contains(it))
+        {
             Reading::Native(self.origins.add_frame(file, line, function, Role::User)?)
         } else {
             Reading::Skipped

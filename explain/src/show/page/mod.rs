@@ -10,7 +10,7 @@ use indexmap::IndexSet;
 use serde_json::{Value, json};
 
 use crate::analysis::DeviceExplanation;
-use crate::recording::{Buffer, NONE, Origins, Recording, Role, Site, Track, short_path};
+use crate::recording::{Buffer, NONE, Origins, Recording, Role, Site, Track};
 use crate::text::shown;
 
 /// Each takes 27 bytes of the page.
@@ -119,11 +119,7 @@ impl<'a> Tables<'a> {
         }
         let frame = |frame: u32| {
             let frame = all.frame(frame);
-            let place = if frame.file == NONE {
-                String::new()
-            } else {
-                format!("{}:{}", shown(short_path(all.text(frame.file))), frame.line)
-            };
+            let place = if frame.file == NONE { String::new() } else { shown(&all.place(frame.file, frame.line)) };
             json!([place, shown(all.text(frame.function)), frame.role == Role::User, frame.role == Role::Runtime])
         };
         json!({

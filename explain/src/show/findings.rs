@@ -1,0 +1,194 @@
+//! The verdict on a device, in sentences. The report and the page show these same ones.
+
+use serde::Serialize;
+
+use crate::analysis::{Cause, DeviceExplanation, Failure, Growth, GrowthKind, Rounds, Trend};
+use crate::cards::Card;
+use crate::recording::{Format, Kind, Lack, UNKNOWN};
+use crate::text::{counted, listed, shown, size};
+
+const SITES_NAMED: usize = 3;
+const CARDS_NAMED: usize = 3;
+
+#[derive(Serialize)]
+pub struct Finding {
+    /// It is empty for one that goes on under the heading before.
+    pub heading: &'static str,
+    pub text: String,
+}
+
+impl DeviceExplanation {
+    pub(crate) fn title(&self) -> String {
+        let name = self.name.as_deref().map_or(String::new(), |name| format!(" ({})", shown(name)));
+        if self.kind == Kind::Cpu { "The CPU".to_owned() } else { format!("Device {}{name}", self.index) }
+    }
+
+    pub(crate) fn fatal_failure(&self) -> Option<&Failure> {
+        self.failure.as_ref().filter(|failure| failure.is_final)
+    }
+
+    pub(crate) fn headline(&self) -> String {
+        let (title, peak) = (self.title(), size(self.peak_requested_bytes));
+        let lacks_a_peak = self.lacks.iter().any(|lack| matches!(lack, Lack::OldestEvents | Lack::EarlierBuffers));
+        let more = if lacks_a_peak { " or more" } else { "" };
+        match &self.failure {
+            Some(failure) if failure.is_final && self.events == 0 => {
+                format!("{title} ran out of memory, with {peak} in use.")
+            }
+            Some(failure) if failure.is_final => format!("{title} ran out of memory, and peaked at {peak}{more}."),
+            Some(_) => format!("{title} peaked at {peak}{more}. It refused a request, and the program went on."),
+            None if self.events == 0 => format!("{title} held {peak} at the one moment that the file shows."),
+            None => format!("{title} peaked at {peak}{more}, in {}.", counted(self.events, "event")),
+        }
+    }
+
+    /// What comes before the holders: the request that failed, and why.
+    pub(crate) fn causes(&self) -> Vec<Finding> {
+        let Some(failure) = &self.failure else { return Vec::new() };
+        let piled = match failure.piled_bytes {
+            0 => String::new(),
+            bytes => format!(" Of the live buffers, {} had piled up from step to step.", size(bytes)),
+        };
+        vec![
+            Finding { heading: "Request", text: request(failure) },
+            Finding { heading: "Why", text: why(failure) + &piled },
+        ]
+    }
+
+    /// What comes after them: the trend, what would fit, and what to change.
+    pub(crate) fn conclusions(&self, format: Format) -> Vec<Finding> {
+        let headings = ["Change"].into_iter().chain(std::iter::repeat(""));
+        let advice = self.advice.iter().zip(headings).map(|(text, heading)| Finding { heading, text: text.clone() });
+        let fit = Finding { heading: if self.is_lower_bound { "Needs" } else { "Fits" }, text: self.fit(format) };
+        (self.events > 0).then(|| self.trend()).into_iter().chain([fit]).chain(advice).collect()
+    }
+
+    fn trend(&self) -> Finding {
+        let (over, unit) = match &self.rounds {
+            Rounds::Steps(count) => (counted(*count, "step"), "step"),
+            Rounds::Loop(count, line) => (format!("{count} rounds of the loop around {line}"), "round"),
+        };
+        let gains = |growing: &[Growth]| {
+            let (named, more) = growing.split_at(growing.len().min(SITES_NAMED));
+            let first = |first: &Growth| {
+                let how = if first.kind == GrowthKind::Larger { " in ever larger buffers" } else { "" };
+                format!("{} gains {} a {unit}{how}", first.label, size(first.bytes_per_step))
+            };
+            let others = named.iter().skip(1).map(|other| format!("{} {}", other.label, size(other.bytes_per_step)));
+            let more_bytes = size(more.iter().map(|other| other.bytes_per_step).sum());
+            let more = (!more.is_empty()).then(|| format!("{} {more_bytes}", counted(more.len(), "other")));
+            listed(&Vec::from_iter(named.first().map(first).into_iter().chain(others).chain(more)))
+        };
+        let (heading, text) = match (self.trend, &self.rounds, self.suspects.first()) {
+            (Trend::Growing, ..) => ("Growing", format!("Over {over}, {}.", gains(&self.growing))),
+            (Trend::Steady, ..) if self.slight.is_empty() => ("Steady", format!("Nothing piles up over {over}.")),
+            (Trend::Steady, ..) => ("Steady", format!("Little piles up over {over}: {}.", gains(&self.slight))),
+            (_, _, Some(Growth { label, bytes, .. })) => (
+                "Leaks",
+                format!(
+                    "Cannot tell. Over {over}, {label} gained {}, but the file does not show whether that goes on. Record more steps.",
+                    size(*bytes)
+                ),
+            ),
+            (_, Rounds::Loop(..), _) => {
+                ("Leaks", format!("None shows over {over}, but the file does not show whether those are whole steps."))
+            }
+            (_, Rounds::Steps(0), _) if self.lacks.contains(&Lack::Stacks) => (
+                "Leaks",
+                "Cannot tell: with no stacks, the file does not show what is a step and what is a layer.".to_owned(),
+            ),
+            (_, Rounds::Steps(0), _) => ("Leaks", "Cannot tell: the file shows no steps that repeat.".to_owned()),
+            (_, Rounds::Steps(1 | 2), _) => ("Leaks", format!("Cannot tell from {over}. Record five or more.")),
+            _ => ("Leaks", format!("None shows over {over}, but the peak comes after them.")),
+        };
+        Finding { heading, text }
+    }
+
+    fn fit(&self, format: Format) -> String {
+        let Some(limit) = self.smallest_limit_bytes else {
+            return "No limit was found: the job is beyond any card, or too slow to replay.".to_owned();
+        };
+        let allocator = if format.is_pytorch() { "PyTorch" } else { "the recording" };
+        let recorded = (self.recorded_peak_reserved_bytes)
+            .map_or(String::new(), |bytes| format!(", where {allocator} reserved {}", size(bytes)));
+        let with = if self.fatal_failure().is_some() { " with that request" } else { "" };
+        let cards = Card::ALL.iter().filter(|card| self.cards.contains(&card.id)).map(|card| card.name.to_owned());
+        let cards = match (Vec::from_iter(cards.take(CARDS_NAMED)), self.kind) {
+            (_, Kind::Cpu | Kind::Other) => String::new(),
+            (cards, _) if cards.is_empty() => " No card that highwater knows is large enough.".to_owned(),
+            (cards, _) if self.is_lower_bound => format!(" The smallest cards that may do are {}.", listed(&cards)),
+            (cards, _) => format!(" With a context, that fits {} or larger.", cards.join(", ")),
+        };
+        let why = match self.lacks.iter().find(|&&lack| lack != Lack::Stacks) {
+            _ if self.fatal_failure().is_some() => "since the job died early",
+            Some(Lack::History) => "from one moment",
+            Some(_) => "since the recording lacks its start",
+            None if self.is_lower_bound => "since the job died early",
+            None => "",
+        };
+        let bound = if why.is_empty() { String::new() } else { format!(" It is a lower bound, {why}.") };
+        let growth =
+            if self.trend == Trend::Growing && !self.is_lower_bound { " A longer run needs more." } else { "" };
+        format!("highwater's pool needs a limit of {}{with}{recorded}.{bound}{cards}{growth}", size(limit))
+    }
+}
+
+fn request(failure: &Failure) -> String {
+    let via = failure.via.as_deref().map_or(String::new(), |via| format!(", through {}", shown(via)));
+    let site = if failure.site == UNKNOWN { String::new() } else { format!(" at {}{via}", failure.label) };
+    let count =
+        if failure.count > 1 { format!(" It is the last of {} that failed.", failure.count) } else { String::new() };
+    format!("{}{site}.{count}", size(failure.requested_bytes))
+}
+
+fn why(failure: &Failure) -> String {
+    let (live, reserved) = (size(failure.live_bytes), failure.reserved_bytes.unwrap_or(0));
+    let idle_bytes = reserved.saturating_sub(failure.live_bytes);
+    let (idle, free) = (size(idle_bytes), failure.device_free_bytes);
+    let left = free.map_or(String::new(), |free| format!(", and the device had {} left", size(free)));
+    match (failure.cause, free) {
+        (Cause::LiveBytes, Some(free)) if failure.requested_bytes <= free.saturating_add(idle_bytes) => format!(
+            "Live buffers held {live} of the {} that the program could have, and the rest lay in small pieces.",
+            size(reserved.saturating_add(free))
+        ),
+        (Cause::LiveBytes, Some(free)) => format!(
+            "Live buffers held {live} of the {} that the program could have, so {} was missing. Fragmentation was not the cause.",
+            size(reserved.saturating_add(free)),
+            size(failure.requested_bytes.saturating_sub(free.saturating_add(idle_bytes)))
+        ),
+        (Cause::LiveBytes, None) => format!("Live buffers held {live}, and there was no room beside them."),
+        (Cause::Fragmentation, _) => {
+            let largest =
+                failure.largest_idle_bytes.map_or(String::new(), |bytes| format!(" of {} at most", size(bytes)));
+            format!("Fragmentation: beside {live} of live buffers, {idle} was idle, but in pieces{largest}{left}.")
+        }
+        (Cause::OtherStreams, _) => {
+            format!("Beside {live} of live buffers, {idle} was idle, but kept for other streams{left}.")
+        }
+        (Cause::PrivatePools, _) => {
+            format!(
+                "Beside {live} of live buffers, {idle} was idle, but kept for CUDA graphs or other private pools{left}."
+            )
+        }
+        (Cause::OtherProcesses, _) if let Some(others) = failure.others_bytes => {
+            format!("Other processes held {} of the card. This one's live buffers held {live}{left}.", size(others))
+        }
+        (Cause::OtherProcesses, Some(_)) => format!(
+            "The allocator held {}{left}. No common card has that size, and the next has {}: other processes most likely \
+             held the rest.",
+            size(reserved),
+            size(failure.total_bytes.unwrap_or(0))
+        ),
+        (Cause::OtherProcesses, None) => format!(
+            "The allocator held only {} of the card's {}, so other processes held the rest, or a memory fraction was set.",
+            size(reserved),
+            size(failure.total_bytes.unwrap_or(0))
+        ),
+        (Cause::Limit, _) => {
+            let limit =
+                failure.limit_bytes.map_or("a limit".to_owned(), |bytes| format!("the limit of {}", size(bytes)));
+            format!("Live buffers held {live}{left}, so {limit} was in the way, and not the device.")
+        }
+        (Cause::Unknown, _) => format!("Live buffers held {live}. The file does not say what the device had left."),
+    }
+}
