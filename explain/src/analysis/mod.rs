@@ -117,7 +117,7 @@ impl Recording {
         let (origins, peak) = (&self.origins, holders::Live::at(self, track, track.peak_position));
         let trend::Verdict { trend, rounds, gains } = trend::Verdict::of(self, track);
         let gains_if = |wanted| if trend == wanted { gains.clone() } else { Vec::new() };
-        let (growing, (Rounds::Steps(steps) | Rounds::Loop(steps, _))) = (gains_if(Trend::Growing), &rounds);
+        let (growing, Rounds::Steps(steps) | Rounds::Loop(steps, _)) = (gains_if(Trend::Growing), &rounds);
         let failure = Failure::of(self, track, &growing);
         let outgrown_bytes = failure.as_ref().and_then(Failure::outgrown_bytes).unwrap_or(0);
         let has_room = |card: &&Card| {

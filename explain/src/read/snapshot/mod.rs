@@ -64,9 +64,9 @@ pub fn convert(Pickle { store, root }: &Pickle) -> Result<Recording> {
         tracks.push(track);
         mismatches += count;
     }
-    for track in tracks {
-        let kind = device_kind(track.name.as_deref(), &recording.origins);
-        recording.add_track(Track { kind, ..track })?;
+    for mut track in tracks {
+        track.kind = device_kind(track.name.as_deref(), &recording.origins);
+        recording.add_track(track)?;
     }
     if mismatches > 0 {
         let buffers = counted(mismatches, "buffer");
