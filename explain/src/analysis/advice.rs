@@ -3,7 +3,7 @@
 use super::growth::Kind;
 use super::holders::Live;
 use super::{Cause, DeviceExplanation, Failure, Growth};
-use crate::recording::{Phase, Recording, Track};
+use crate::recording::{Phase, Recording, Track, UNKNOWN};
 use crate::text::{percent, shown, size};
 
 pub fn of(recording: &Recording, track: &Track, device: &DeviceExplanation) -> Vec<String> {
@@ -32,8 +32,9 @@ pub fn of(recording: &Recording, track: &Track, device: &DeviceExplanation) -> V
     advice
 }
 
-fn stop_growth(recording: &Recording, Growth { label, kind, .. }: &Growth) -> String {
+fn stop_growth(recording: &Recording, Growth { site, label, kind, .. }: &Growth) -> String {
     match kind {
+        _ if site == UNKNOWN => "Record with stacks, to see which line makes the buffers that pile up.".to_owned(),
         Kind::Larger => {
             format!("The buffers of {label} get larger with each step, as a cache or its inputs do. Cap their length.")
         }

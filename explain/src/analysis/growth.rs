@@ -1,6 +1,6 @@
 //! What keeps growing from step to step.
 //!
-//! An origin's *floor* in a step is the least that it holds there. Unlike the peak, that does not follow the batch. It
+//! Buffers are followed by *source*: their site, what allocated for it, and their phase. A source's *floor* in a step is the least that it holds there. Unlike the peak, that does not follow the batch. It
 //! *rises* when it has more buffers than in any step before.
 
 use std::cmp::Reverse;
@@ -17,6 +17,8 @@ const LEAST_BYTES: u64 = 1 << 20;
 
 /// Two rises may be a warm-up, and a variable that keeps the step before.
 const LEAST_RISES: usize = 3;
+/// For buffers that are freed in the end. They may still have leaked, since a job that returns frees everything.
+const LEAST_RISES_IF_FREED: usize = 4;
 /// One buffer may be larger a few times in a row by chance.
 const LEAST_ENLARGEMENTS: usize = 5;
 
@@ -80,10 +82,14 @@ impl Times {
     }
 }
 
-/// The floors of one origin so far. Step 0 is what comes before the first, which warms up.
+/// The floors of one source so far. Step 0 is what comes before the first, which warms up.
 #[derive(Clone, Default)]
 struct Series {
+    /// The first that it has.
+    origin: u32,
     live: Level,
+    /// The most buffers that it had at once before the first step.
+    most_before: u64,
     /// The step that is under way, and its floor so far.
     step: usize,
     floor: Level,
@@ -113,6 +119,8 @@ impl Series {
         if step >= 2 && floor.count > self.highest.count {
             self.rises.note(step);
             self.last_rise = floor.count - self.highest.count;
+            // As many again as before the first step: those were a rise too.
+            self.rises.count += usize::from(step == 2 && self.last_rise == self.highest.count);
         }
         if step <= 2 {
             (self.second, self.highest.bytes) = (floor, floor.bytes);
@@ -140,6 +148,9 @@ impl Series {
             true => Level { bytes: held + bytes, count: count + 1 },
             false => Level { bytes: held - bytes, count: count - 1 },
         };
+        if self.step == 0 {
+            self.most_before = self.most_before.max(self.live.count);
+        }
         self.floor =
             Level { bytes: self.floor.bytes.min(self.live.bytes), count: self.floor.count.min(self.live.count) };
     }
@@ -148,29 +159,36 @@ impl Series {
         self.highest.bytes.saturating_sub(self.second.bytes)
     }
 
+    /// Whether it may be gaining buffers, and not only bytes.
+    fn piles_up(&self, phase: Phase) -> bool {
+        // Where gradients are accumulated, the optimizer makes its state some steps in.
+        let is_warm_up = self.rises.last <= 2 || (self.rises.count == 1 && phase == Phase::Optimizer);
+        self.rises.may_go_on(self.step - 1) && !is_warm_up
+    }
+
     /// Whether it is sure to grow, if it may be growing at all.
     fn is_sure(&self, phase: Phase) -> Option<bool> {
         let (steps, never_falls) = (self.step - 1, self.fallen_bytes <= self.gain() / 10);
-        // Where gradients are accumulated, the optimizer makes its state some steps in.
-        let is_warm_up = self.rises.last <= 2 || (self.rises.count == 1 && phase == Phase::Optimizer);
-        if self.rises.may_go_on(steps) && !is_warm_up {
-            return Some(never_falls && self.rises.count >= LEAST_RISES);
+        if self.piles_up(phase) {
+            // A few results are often collected, used and freed, as in an evaluation after each epoch.
+            let is_kept = self.live.count >= self.highest.count;
+            let is_new = self.highest.count > self.most_before;
+            let least_rises = if is_kept { LEAST_RISES } else { LEAST_RISES_IF_FREED };
+            return is_new.then_some(never_falls && self.rises.count >= least_rises);
         }
-        let enlarges = never_falls
-            && self.enlargements.may_go_on(steps)
-            && self.enlargements.count > self.rises.count.saturating_sub(1);
-        (enlarges && !(self.enlargements.count == 1 && phase == Phase::Optimizer))
-            .then_some(self.enlargements.count >= LEAST_ENLARGEMENTS.max(steps / 4))
+        let enlarges = never_falls && self.enlargements.may_go_on(steps) && self.enlargements.last > self.rises.last;
+        enlarges.then_some(self.enlargements.count >= LEAST_ENLARGEMENTS.max(steps / 4))
     }
 }
 
-/// What the origins of one site have gained.
+/// What the sources of one site have gained.
 #[derive(Default)]
 struct Sum {
     bytes: u64,
     bytes_per_step: u64,
     buffers: u64,
-    /// The gain and number of the origin with the greatest.
+    piles_up: bool,
+    /// The greatest of their gains, and an origin of that source.
     largest: (u64, u32),
 }
 
@@ -178,33 +196,31 @@ struct Sum {
 pub fn find(origins: &Origins, track: &Track, bounds: &[usize]) -> Gains {
     let (series, total) = follow(origins, track, bounds);
     let mut sums = IndexMap::<(Site, bool), Sum>::new();
-    for (series, origin) in series.iter().zip(0..).filter(|(series, _)| series.gain() > 0) {
+    for series in series.iter().filter(|series| series.gain() > 0) {
+        let origin = series.origin;
         let Some(is_sure) = series.is_sure(origins.phase(origin)) else { continue };
         let sum = sums.entry((origins.site(origin), is_sure)).or_default();
         sum.bytes = sum.bytes.saturating_add(series.gain());
         sum.bytes_per_step = sum.bytes_per_step.saturating_add(series.gain() / (series.step as u64 - 3).max(1));
+        sum.piles_up |= series.piles_up(origins.phase(origin));
         sum.buffers += series.highest.count - series.second.count;
         sum.largest = sum.largest.max((series.gain(), origin));
     }
     sums.sort_by_cached_key(|_, sum| Reverse(sum.bytes));
 
     let (least, mut gains) = (LEAST_BYTES.min(track.peak_bytes / 100).max(1), Gains::default());
-    for ((site, is_sure), Sum { bytes, bytes_per_step, buffers, largest: (_, origin) }) in
+    for ((site, is_sure), Sum { bytes, bytes_per_step, buffers, piles_up, largest: (_, origin) }) in
         sums.into_iter().take(MAX_LISTED)
     {
-        let kind = match buffers {
-            0 | 1 => Kind::Larger,
-            _ if buffers + 4 >= 2 * bounds.len() as u64 && origins.phase(origin) == Phase::Forward => Kind::Activations,
-            _ => Kind::More,
+        let kind = match (piles_up, origins.phase(origin)) {
+            (false, _) => Kind::Larger,
+            (true, Phase::Forward) if buffers >= 2 * (bytes / bytes_per_step.max(1)) => Kind::Activations,
+            (true, _) => Kind::More,
         };
         let function = origins.function(origin).map_or(String::new(), |name| format!(" in {}", shown(name)));
-        let growth = Growth {
-            site: origins.full_name(site),
-            bytes,
-            bytes_per_step,
-            label: origins.label(site) + &function,
-            kind,
-        };
+        let label =
+            if site == Site::Unknown { "memory of unknown origin".to_owned() } else { origins.label(site) + &function };
+        let growth = Growth { site: origins.full_name(site), bytes, bytes_per_step, label, kind };
         match (bytes >= least, is_sure) {
             // What only takes the place of other buffers is no sure growth.
             (true, true) if total.gain() >= bytes / 2 => gains.sure.push(growth),
@@ -216,13 +232,21 @@ pub fn find(origins: &Origins, track: &Track, bounds: &[usize]) -> Gains {
     gains
 }
 
-/// The series of each origin, and that of all together.
+/// The series of each source, and that of all together.
 fn follow(origins: &Origins, track: &Track, bounds: &[usize]) -> (Vec<Series>, Series) {
-    let (mut series, mut total, mut step) = (vec![Series::default(); origins.len()], Series::default(), 0);
+    let mut sources = IndexMap::<_, _, foldhash::fast::RandomState>::default();
+    let place = |origin| {
+        let source = sources.entry((origins.site(origin), origins.via(origin), origins.phase(origin)));
+        let place = source.index();
+        source.or_insert(Series { origin, ..Series::default() });
+        place
+    };
+    let places = Vec::from_iter((0..origins.len() as u32).map(place));
+    let (mut series, mut total, mut step) = (Vec::from_iter(sources.into_values()), Series::default(), 0);
     let mut changes = track.changes();
     for (position, (buffer, is_allocation)) in changes.by_ref().take(bounds[bounds.len() - 1]).enumerate() {
         step += usize::from(bounds[step] == position);
-        for series in [&mut series[buffer.origin as usize], &mut total] {
+        for series in [&mut series[places[buffer.origin as usize]], &mut total] {
             series.advance(step);
             series.change(buffer.bytes, is_allocation);
         }
@@ -231,7 +255,7 @@ fn follow(origins: &Origins, track: &Track, bounds: &[usize]) -> (Vec<Series>, S
     series.iter_mut().for_each(Series::note_if_in_keeping);
     total.highest.bytes = total.highest.bytes.max(total.live.bytes);
     for (buffer, is_allocation) in changes {
-        series[buffer.origin as usize].change(buffer.bytes, is_allocation);
+        series[places[buffer.origin as usize]].change(buffer.bytes, is_allocation);
     }
     series.iter_mut().for_each(Series::note_if_in_keeping);
     (series, total)

@@ -209,11 +209,16 @@ impl Origins {
         let (Origin { tag, annotation, is_earlier, .. }, summary) = (self.get(origin), self.summary_of(origin));
         let name = [self.frame(summary.operator).function, tag, annotation].into_iter().find(|&name| name != NONE);
         match (self.frame(summary.own), name) {
-            (Frame { file, line, .. }, _) if summary.own != NONE => Site::Line { file, line },
+            (Frame { file, line, .. }, _) if self.is_named_by_line(summary) => Site::Line { file, line },
             (_, Some(name)) => Site::Named(name),
             _ if is_earlier => Site::Earlier,
             _ => Site::Unknown,
         }
+    }
+
+    /// An operator says more than a line of PyTorch's own.
+    fn is_named_by_line(&self, Summary { own, operator, .. }: Summary) -> bool {
+        own != NONE && (operator == NONE || self.frame(own).role > Role::Runtime)
     }
 
     pub fn has_line(&self, origin: u32) -> bool {
@@ -222,7 +227,7 @@ impl Origins {
 
     /// The function of the site's line. Our own snapshots have `alloc` for Rust's, which are not known.
     pub fn function(&self, origin: u32) -> Option<&str> {
-        let frame = self.frame(self.summary_of(origin).own);
+        let frame = self.frame(Some(self.summary_of(origin)).filter(|&it| self.is_named_by_line(it))?.own);
         Some(self.text(frame.function)).filter(|name| !name.is_empty() && !self.text(frame.file).ends_with(".rs"))
     }
 
@@ -232,8 +237,8 @@ impl Origins {
 
     /// The library's frame, or else the operator, that allocated for the site's line.
     pub fn via(&self, origin: u32) -> Option<u32> {
-        let Summary { own, library, operator, .. } = self.summary_of(origin);
-        [library, operator].into_iter().find(|&frame| frame != NONE && own != NONE)
+        let summary = self.summary_of(origin);
+        [summary.library, summary.operator].into_iter().find(|&frame| frame != NONE && self.is_named_by_line(summary))
     }
 
     /// `file:line`, with as much of the path as tells it from the recording's other files.

@@ -66,6 +66,7 @@ impl DeviceExplanation {
     fn trend(&self) -> Finding {
         let (over, unit) = match &self.rounds {
             Rounds::Steps(count) => (counted(*count, "step"), "step"),
+            Rounds::Loop(count, _) if self.trend == Trend::Growing => (format!("{count} rounds of a loop"), "round"),
             Rounds::Loop(count, line) => (format!("{count} rounds of the loop around {line}"), "round"),
         };
         let gains = |growing: &[Growth]| {
@@ -116,7 +117,7 @@ impl DeviceExplanation {
         let cards = match (Vec::from_iter(cards.take(CARDS_NAMED)), self.kind) {
             (_, Kind::Cpu | Kind::Other) => String::new(),
             (cards, _) if cards.is_empty() => " No card that highwater knows is large enough.".to_owned(),
-            (cards, _) if self.is_lower_bound => format!(" The smallest cards that may do are {}.", listed(&cards)),
+            (cards, _) if self.is_lower_bound => format!(" With a context, it may fit {} or larger.", cards.join(", ")),
             (cards, _) => format!(" With a context, that fits {} or larger.", cards.join(", ")),
         };
         let why = match self.lacks.iter().find(|&&lack| lack != Lack::Stacks) {

@@ -287,7 +287,7 @@ def the_outputs_of_inference():
 
 @job("forward")
 def an_evaluation_after_training():
-    *_, (_, model, _) = training(4)
+    [(_, model, _)] = collections.deque(training(4), maxlen=1)
     total = 0
     for _ in range(12):
         total = total + model(batch()).square().mean()

@@ -159,6 +159,10 @@ impl Store {
         self.texts.get_index_of(text).map(|index| Value::new(Kind::Text, index))
     }
 
+    pub fn has_text(&self, is_wanted: impl Fn(&str) -> bool) -> bool {
+        self.texts.iter().any(|text| is_wanted(text))
+    }
+
     pub fn int(&self, value: Value) -> Option<i64> {
         if value.is(Kind::SmallInt) {
             return Some(value.place() as i64);

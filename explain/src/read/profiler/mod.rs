@@ -16,7 +16,7 @@ use spans::Spans;
 
 use super::Window;
 use crate::error::{Error, Result};
-use crate::recording::{Format, Kind, Lack, NONE, Phase, Recording, Track};
+use crate::recording::{Format, Kind, Lack, NONE, Recording, Track};
 use crate::text::{counted, listed, shown, size};
 
 /// The values of `c10::DeviceType` that mean host memory: CPU, MKLDNN and IDEEP.
@@ -78,7 +78,7 @@ pub fn read(input: &mut dyn Read) -> Result<Recording> {
             (track.name, track.total_bytes) = (card.name.clone(), card.total_bytes);
         }
         // The CPU's totals count only what was allocated under the profiler.
-        let builds_model = changes.iter().any(|change| recording.origins.phase(change.origin) == Phase::Setup);
+        let builds_model = recording.origins.has_file_in(&["torch/nn/init.py"]);
         let has_totals = changes.iter().all(|change| change.allocated_bytes.is_some() || change.is_failure);
         track.lacks.extend((!builds_model && (track.is_cpu() || !has_totals)).then_some(Lack::EarlierBuffers));
         let is_amd = |name: &String| ["AMD", "Radeon", "Instinct"].iter().any(|word| name.contains(word));

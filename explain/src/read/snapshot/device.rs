@@ -86,7 +86,7 @@ impl<'a, 'b> DeviceReader<'a, 'b> {
         self.follow_reserved(&segments);
         // PyTorch gives a buffer its frames only while it records, so the event of such a one was there once.
         let was_recorded = |it: &Buffer| it.from == 0 && self.stacks.origins.get(it.origin).stack != NONE;
-        if !self.is_own && !events.is_empty() && self.track.buffers.iter().any(was_recorded) {
+        if !self.is_own && !self.track.events.is_empty() && self.track.buffers.iter().any(was_recorded) {
             self.track.lacks.push(Lack::OldestEvents);
         }
         Ok((self.track, self.missing_frees))

@@ -15,9 +15,9 @@ use device::DeviceReader;
 use fields::{Dict, Fields, Key};
 use stacks::Stacks;
 
-use super::pickle::{Kind, Pickle, Value};
+use super::pickle::{Kind, Pickle, Store, Value};
 use crate::error::{Error, Result};
-use crate::recording::{Format, Kind as DeviceKind, Lack, NONE, Origins, Recording, Track};
+use crate::recording::{Format, Kind as DeviceKind, Lack, NONE, Recording, Track};
 use crate::text::counted;
 
 /// The newest version of our own snapshots.
@@ -64,8 +64,9 @@ pub fn convert(Pickle { store, root }: &Pickle) -> Result<Recording> {
         tracks.push(track);
         mismatches += count;
     }
+    let kind = device_kind(own.map(|own| own.text(Key::device)), store);
     for mut track in tracks {
-        track.kind = device_kind(track.name.as_deref(), &recording.origins);
+        track.kind = kind;
         recording.add_track(track)?;
     }
     if mismatches > 0 {
@@ -83,14 +84,16 @@ pub fn convert(Pickle { store, root }: &Pickle) -> Result<Recording> {
 }
 
 /// Our own snapshots name their device. PyTorch's show only by their frames that it is not a CUDA card.
-fn device_kind(name: Option<&str>, origins: &Origins) -> DeviceKind {
+fn device_kind(name: Option<&str>, store: &Store) -> DeviceKind {
+    let is_another_makers =
+        |text: &str| ["torch_npu", "torch/xpu", "torch_musa", "torch_mlu"].iter().any(|it| text.contains(it));
     match name.and_then(|name| name.split(':').next()) {
         Some("cpu") => DeviceKind::Cpu,
         Some("cuda") => DeviceKind::Nvidia,
         Some("rocm") => DeviceKind::Amd,
         Some("sim") => DeviceKind::Card,
         Some(_) => DeviceKind::Other,
-        None if origins.has_file_in(&["torch_npu", "torch/xpu", "torch_musa", "torch_mlu"]) => DeviceKind::Other,
+        None if store.has_text(is_another_makers) => DeviceKind::Other,
         None => DeviceKind::Card,
     }
 }

@@ -8,31 +8,33 @@ use crate::read::pickle::{Kind, Place, Value};
 use crate::recording::{AUTOGRAD_ENGINE, MARKER_FILE, NONE, OPERATOR_FILE, Origins, Role};
 use crate::text::clipped;
 
-const NATIVE_ENDINGS: &str = "c cc cpp cxx h hpp cu cuh inc tcc S s so hip";
+const NATIVE_ENDINGS: &str = "c cc cpp cxx h hpp cu cuh inc tcc S s hip";
 /// The common overloads whose names are in lower case, and so look like part of the operator's.
 const OVERLOADS: &str = "_dtype_layout _dtype _device _memory_format _dim _int _self _input _other _vec";
 const NATIVE_LIBRARIES: [&str; 7] = ["c10::", "at::", "torch::", "std::", "/usr/", "libc", "libstdc++"];
-
-#[derive(Clone, Copy)]
-enum Reading {
-    Frame(u32),
-    /// A C++ program's own line. In a Python program such lines are the interpreter's and extensions'.
-    Native(u32),
-    Skipped,
-}
 
 pub struct Stacks<'a> {
     fields: &'a Fields<'a>,
     pub origins: &'a mut Origins,
     stacks: HashMap<Place, u32>,
-    /// By file, line and function.
-    frames: HashMap<[Value; 3], Reading>,
+    /// By file, line and function. `None` is a frame that says nothing.
+    frames: HashMap<[Value; 3], Option<u32>>,
+    /// In a Python program, the lines of C and C++ are the interpreter's, extensions' and the system's.
+    is_python: bool,
     texts: HashMap<Value, u32>,
 }
 
 impl<'a> Stacks<'a> {
     pub fn new(fields: &'a Fields<'a>, origins: &'a mut Origins) -> Self {
-        Self { fields, origins, stacks: HashMap::default(), frames: HashMap::default(), texts: HashMap::default() }
+        let is_python = fields.store.has_text(|text| text.ends_with(".py"));
+        Self {
+            fields,
+            origins,
+            is_python,
+            stacks: HashMap::default(),
+            frames: HashMap::default(),
+            texts: HashMap::default(),
+        }
     }
 
     pub fn text(&mut self, value: Value) -> Result<u32> {
@@ -53,16 +55,8 @@ impl<'a> Stacks<'a> {
         }
         let frames = self.fields.list(list)?.iter().rev().map(|&frame| self.frame(frame));
         let frames = frames.collect::<Result<Vec<_>>>()?;
-        let is_native = !frames
-            .iter()
-            .any(|frame| matches!(*frame, Reading::Frame(frame) if self.origins.frame(frame).role != Role::Operator));
         let mut stack = NONE;
-        for reading in frames {
-            let frame = match reading {
-                Reading::Frame(frame) => frame,
-                Reading::Native(frame) if is_native => frame,
-                _ => continue,
-            };
+        for frame in frames.into_iter().flatten() {
             // An operator's own calls to others say nothing more.
             if self.origins.frame(frame).role != Role::Operator || self.origins.summary(stack).operator == NONE {
                 stack = self.origins.add_call(stack, frame)?;
@@ -72,7 +66,7 @@ impl<'a> Stacks<'a> {
         Ok(stack)
     }
 
-    fn frame(&mut self, frame: Value) -> Result<Reading> {
+    fn frame(&mut self, frame: Value) -> Result<Option<u32>> {
         let frame = self.fields.dict(frame, "a frame")?;
         let key = [Key::filename, Key::line, Key::name].map(|key| frame.get(key));
         if let Some(&reading) = self.frames.get(&key) {
@@ -81,26 +75,28 @@ impl<'a> Stacks<'a> {
         let (file, function) = (clipped(frame.text(Key::filename)), clipped(frame.text(Key::name)));
         let line = frame.int(Key::line).and_then(|line| line.try_into().ok()).unwrap_or(0);
         let ending = file.rsplit_once('.').map_or("", |(_, ending)| ending);
-        let is_native = matches!(file, "" | "??")
-            || file.contains(".so.")
-            || NATIVE_ENDINGS.split(' ').any(|native| native == ending);
+        // With no debug information, a frame has its binary for a file, and an offset for a line.
+        let name = file.rsplit(['/', '\\']).next().unwrap_or(file);
+        let is_binary = ending == "so"
+            || name.contains(".so.")
+            || (name.starts_with("python") && ending != "py")
+            || function == "_start";
+        let is_native =
+            is_binary || matches!(file, "" | "??") || NATIVE_ENDINGS.split(' ').any(|native| native == ending);
+        let is_native_library = || NATIVE_LIBRARIES.iter().any(|it| function.starts_with(it) || file.contains(it));
         let reading = if file == OPERATOR_FILE || file == MARKER_FILE {
             let role = if file == OPERATOR_FILE { Role::Operator } else { Role::Marker };
-            Reading::Frame(self.origins.add_frame("", 0, function, role)?)
+            Some(self.origins.add_frame("", 0, function, role)?)
         } else if !is_native && (line > 0 || ending == "py") {
-            Reading::Frame(self.origins.add_frame(file, line, function, Role::of(file))?)
+            Some(self.origins.add_frame(file, line, function, Role::of(file))?)
         } else if let Some(name) = operator(function) {
-            Reading::Frame(self.origins.add_frame("", 0, &name, Role::Operator)?)
+            Some(self.origins.add_frame("", 0, &name, Role::Operator)?)
         } else if function.starts_with("torch::autograd::Engine::evaluate_function") {
-            Reading::Frame(self.origins.add_frame("", 0, AUTOGRAD_ENGINE, Role::Marker)?)
-        } else if line > 0
-            && ending != "so"
-            && !file.contains(".so.")
-            && !NATIVE_LIBRARIES.iter().any(|it| function.starts_with(it) || file.contains(it))
-        {
-            Reading::Native(self.origins.add_frame(file, line, function, Role::User)?)
+            Some(self.origins.add_frame("", 0, AUTOGRAD_ENGINE, Role::Marker)?)
+        } else if line > 0 && !(self.is_python || is_binary || is_native_library()) {
+            Some(self.origins.add_frame(file, line, function, Role::User)?)
         } else {
-            Reading::Skipped
+            None
         };
         self.frames.insert(key, reading);
         Ok(reading)
