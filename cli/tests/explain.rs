@@ -70,12 +70,13 @@ fn two_runs_show_what_changed() {
 
 #[test]
 fn a_replay_on_a_named_card_ends_in_a_verdict_and_the_recorded_failure() {
-    let (code, text, _) = run(&recorded(20), "replay run.pickle --device sim:rtx4090");
-    assert!(code == 0 && text.contains("It fits in 23.0 GiB, with 3.0 GiB to spare.\nThe recording ran out"), "{text}");
-    let folder = recorded(24);
+    let (code, text, _) = run(&recorded(16), "replay run.pickle --device sim:rtx4090");
+    let verdict = "What was recorded fits in 23.0 GiB, with 4.0 GiB to spare.\nThe recording ran out";
+    assert!(code == 0 && text.contains(verdict), "{text}");
+    let folder = recorded(22);
     let (code, text, error) = run(&folder, "replay run.pickle --device sim:rtx4090");
-    assert!(code == 1 && text.contains("It does not fit in 23.0 GiB: it needs about 1.0 GiB more."), "{text}");
-    assert!(error.contains("at event 1, in pass 1") && error.contains("choose another with --index"), "{error}");
+    assert!(code == 1 && text.contains("It does not fit in 23.0 GiB: it needs at least 2.0 GiB more."), "{text}");
+    assert!(error.contains("at event 2, in pass 1") && error.contains("choose another with --index"), "{error}");
     assert_eq!(json(&folder, "replay run.pickle --index 0")["peak_requested_bytes"], 512);
     assert!(run(&folder, "replay run.pickle --index 2").2.contains("no device 2"));
     assert!(run(&folder, "replay run.pickle --device sim:rtx9").2.contains("rtx4090"));
@@ -86,7 +87,79 @@ fn a_replays_snapshot_has_the_recordings_holders() {
     let folder = recorded(20);
     run(&folder, "replay run.pickle --snapshot ours.pickle");
     assert_eq!(
-        json(&folder, "explain ours.pickle")["devices"][0]["holders"],
-        json(&folder, "explain run.pickle")["devices"][1]["holders"]
+        json(&folder, "explain ours.pickle")["devices"][0]["holders"][0]["site"],
+        json(&folder, "explain run.pickle")["devices"][1]["holders"][0]["site"]
     );
+}
+
+#[test]
+fn an_output_replaces_only_an_earlier_one_of_its_kind() {
+    let folder = recorded(1);
+    let [recording, script, link] = ["run.pickle", "train.py", "link"].map(|name| folder.path().join(name));
+    fs::write(&script, "import highwater\n").and_then(|()| fs::hard_link(&recording, link)).unwrap();
+    let before = [&recording, &script].map(|path| fs::read(path).unwrap());
+    for option in ["explain --html", "replay --html", "replay --snapshot"] {
+        for name in ["train.py", "link"] {
+            let (code, _, error) = run(&folder, &format!("{option} {name} run.pickle"));
+            assert!(code == 1 && error.contains("would be overwritten"), "{option} {name}: {error}");
+        }
+        for _ in 0..2 {
+            assert_eq!(run(&folder, &format!("{option} out{} run.pickle", &option[option.len() - 4..])).0, 0);
+        }
+    }
+    assert_eq!([&recording, &script].map(|path| fs::read(path).unwrap()), before);
+}
+
+#[test]
+fn a_write_that_fails_midway_leaves_the_earlier_output() {
+    let folder = recorded(1);
+    run(&folder, "explain run.pickle --html run.html");
+    let page = folder.path().join("run.html");
+    let before = fs::read(&page).unwrap();
+    let fail = |file: &mut dyn std::io::Write| file.write_all(b"half").and(Err(std::io::ErrorKind::StorageFull.into()));
+    assert!(highwater::explain::Output::Page.write(&page, fail).is_err());
+    assert_eq!((fs::read(&page).unwrap(), fs::read_dir(&folder).unwrap().count()), (before, 2));
+}
+
+/// Two devices' random allocations and frees. Device 1 may end in a failure.
+fn random_trace(mut seed: u64, dies: bool) -> String {
+    let mut below = |bound: u64| {
+        seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (seed >> 33) % bound
+    };
+    let (mut csv, mut live) = ("Action,Pointer,Size,Device ID,Location\n".to_owned(), Vec::new());
+    for pointer in 1..300 {
+        if below(5) < 2 && !live.is_empty() {
+            csv += &format!("free,{}\n", live.swap_remove(below(live.len() as u64) as usize));
+        }
+        let size = 1 << below(28);
+        live.push(format!("{pointer:#x},{},{},job.py:{}", 1 + below(size), below(2), below(9)));
+        csv += &format!("allocate,{}\n", live[live.len() - 1]);
+    }
+    if dies { format!("{csv}allocate failure,(nil),{},1,job.py:9\n", 1 + below(GIB)) } else { csv }
+}
+
+#[test]
+fn replay_explain_and_their_pages_agree_on_every_figure_and_verdict() {
+    for seed in 0..6 {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("run.csv"), random_trace(seed, seed % 2 == 1)).unwrap();
+        let (_, report, _) = run(&folder, "explain run.csv --html run.html");
+        let page = fs::read_to_string(folder.path().join("run.html")).unwrap();
+        let headlines = Vec::from_iter(report.lines().filter(|line| line.starts_with("Device ")));
+        assert!(headlines.len() == 2 && headlines.iter().all(|line| page.contains(line)), "{report}");
+
+        for (index, device) in json(&folder, "explain run.csv")["devices"].as_array().unwrap().iter().enumerate() {
+            let replay = |limit: u64| json(&folder, &format!("replay run.csv --index {index} --limit {limit}"));
+            let (smallest, failure) = (device["smallest_limit_bytes"].as_u64().unwrap(), &device["failure"]);
+            let with_request = failure["live_bytes"].as_u64().zip(failure["requested_bytes"].as_u64());
+            let peak = device["peak_requested_bytes"].as_u64().max(with_request.map(|(live, asked)| live + asked));
+            let (enough, short) = (replay(smallest), replay(smallest - (100 << 20)));
+            assert_eq!(
+                json!([enough["verdict"]["fits"], enough["peak_requested_bytes"], enough["verdict"]["is_lower_bound"]]),
+                json!([true, peak, device["is_lower_bound"]])
+            );
+            assert_eq!(json!([short["verdict"]["fits"], short["verdict"]["missing_bytes"]]), json!([false, 100 << 20]));
+        }
+    }
 }

@@ -174,7 +174,7 @@ fn bad_input_is_refused_with_its_cause() {
         (TRACE.to_owned(), "--pool heap", 2, "blocks or pages"),
         (TRACE.to_owned(), "--device sim:big", 1, "8GiB"),
         (TRACE.to_owned(), "--html no/out.html", 1, "could not write no/out.html"),
-        ("Action,Pointer,Size\nallocate,1,18446744073709551615".to_owned(), "--html out.html", 1, "too large"),
+        ("Action,Pointer,Size\nallocate,1,18446744073709551615".to_owned(), "--html out.html", 1, "more than 1 EiB"),
     ];
     for (trace, options, expected, cause) in cases {
         let Outcome { code, stderr, .. } = Folder::with(trace).replay(options);

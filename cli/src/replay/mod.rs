@@ -107,7 +107,9 @@ fn choose_device(recording: &Recording, args: &Args) -> anyhow::Result<i64> {
     }
     recording.warnings().iter().for_each(|warning| note(warning));
     let none = || format!("{}: {}", shown(&args.file), recording.explain());
-    args.index.or(indices.first().copied()).with_context(none)
+    // A trace may have no rows.
+    let empty = || recording.trace(0).is_ok().then_some(0);
+    args.index.or(indices.first().copied()).or_else(empty).with_context(none)
 }
 
 /// The device, and its controls if its streams are to lag.

@@ -7,7 +7,7 @@ use highwater_core::sim::{Sim, SimBuilder};
 use highwater_core::trace::{Request, Trace, TraceBuilder};
 use highwater_core::{CallStack, Frame};
 
-use super::{NONE, Origins, Recording, Role, Site, Track};
+use super::{Format, NONE, Origins, Recording, Role, Site, Track};
 use crate::error::{Error, Result};
 
 /// A trace's stacks are flat, where a recording's share their callers.
@@ -51,6 +51,9 @@ impl Recording {
     ///
     /// [`Error::NoDevice`], or [`Error::TooLarge`] if its distinct stacks have over 20 million frames.
     pub fn trace(&self, index: i64) -> Result<Trace> {
+        if self.tracks.is_empty() && (self.format, index) == (Format::CsvTrace, 0) {
+            return Ok(Trace::default());
+        }
         let track = self.track(index)?;
         let (origins, mut stacks) = (&self.origins, FlatStacks::default());
         let (mut tags, mut tag_numbers) = (Vec::new(), HashMap::default());

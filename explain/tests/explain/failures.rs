@@ -22,7 +22,7 @@ fn each_cause_is_told_from_the_others() {
         (failed(&[(73, 0, 0), (5, 0, 1)], 72, MIB), Cause::PrivatePools, "graphs"),
         (failed(&[(54, 0, 0)], 54, MIB), Cause::OtherProcesses, "who else"),
         (failed(&[(15, 0, 0)], 15, 300 * MIB), Cause::LiveBytes, "checkpointing"),
-        (failed(&[(40, 0, 0)], 40, 38 * GIB), Cause::Limit, "fraction"),
+        (failed(&[(40, 0, 0)], 40, 38 * GIB), Cause::Limit, "smaller batches"),
     ];
     for (job, cause, advice) in cases {
         let device = job.explain();
@@ -77,4 +77,35 @@ fn a_small_request_on_a_full_card_is_no_fragmentation() {
     job.alloc(23 * GIB - 24 * MIB, "train.py:7:main");
     job.fail(2 * MIB, 14 * MIB, "train.py:8:main");
     assert_eq!(job.explain().failure.unwrap().cause, Cause::LiveBytes);
+}
+
+#[test]
+fn a_job_that_goes_on_with_a_smaller_batch_did_not_die() {
+    let mut job = Job::default();
+    job.fail(1200 * MIB, GIB, "train.py:9:main");
+    job.alloc(600 * MIB, "train.py:9:main");
+    let device = job.explain();
+    assert!(!device.failure.unwrap().is_final && !device.is_lower_bound);
+    assert_eq!(device.smallest_limit_bytes, Some(600 * MIB));
+}
+
+#[test]
+fn the_card_that_a_job_died_on_is_not_said_to_fit() {
+    let mut job = Job::default();
+    job.reserve(38 * GIB + 512 * MIB, 0, 0);
+    job.alloc(34 * GIB, "train.py:7:main");
+    job.fail(4 * GIB, MIB, "train.py:8:main");
+    let cards = job.explain().cards;
+    assert!(cards.contains(&"l40s") && !cards.contains(&"a100-40"), "{cards:?}");
+}
+
+#[test]
+fn the_passes_of_an_optimizers_closure_are_not_the_optimizers() {
+    let (mut job, step) =
+        (Job::default(), "a.py:1:main site-packages/torch/optim/optimizer.py:2:wrapper mine.py:3:step");
+    job.alloc(MIB, step);
+    job.alloc(2 * MIB, &format!("{step} a.py:4:closure"));
+    job.alloc(4 * MIB, &format!("{step} a.py:5:closure site-packages/torch/_tensor.py:6:backward"));
+    let phases = Vec::from_iter(job.explain().by_phase.into_iter().map(|share| (share.name, share.bytes / MIB)));
+    assert_eq!(phases, [("backward".to_owned(), 4), ("forward".to_owned(), 2), ("optimizer".to_owned(), 1)]);
 }

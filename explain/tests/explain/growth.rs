@@ -1,5 +1,7 @@
 //! What keeps growing, and what only looks so.
 
+use highwater_explain::Trend;
+
 use crate::*;
 
 /// Steps of a model with eight layers, whose batches differ. `after` ends each step.
@@ -15,7 +17,8 @@ fn train(steps: u64, mut after: impl FnMut(&mut Job, u64)) -> Job {
             .replace(job.alloc(bytes, "train.py:6:main model.py:44:forward"))
             .into_iter()
             .for_each(|old| job.free(old));
-        activations.into_iter().chain([batch]).for_each(|buffer| job.free(buffer));
+        let gradient = job.alloc(bytes, "train.py:7:main site-packages/torch/_tensor.py:9:backward");
+        activations.into_iter().chain([batch, gradient]).for_each(|buffer| job.free(buffer));
         if step == 0 {
             job.alloc(2 * GIB, "train.py:8:main optim.py:3:step");
         }
@@ -33,7 +36,8 @@ fn a_steady_job_gets_no_warning_at_any_length() {
     for steps in 1..=24 {
         let device = train(steps, |_, _| {}).explain();
         assert!(device.growing.is_empty() && device.advice.is_empty(), "{steps} steps: {:?}", device.growing);
-        assert_eq!(device.steps.is_some(), steps > 4);
+        assert!(steps >= 3 || device.trend == Trend::Unknown, "{steps} steps");
+        assert!(steps < 12 || device.steps == Some(steps as usize), "{steps} steps: {:?}", device.suspects);
     }
 }
 
@@ -101,7 +105,7 @@ fn a_leak_shows_though_it_is_rare_or_freed_at_the_end() {
     let mut kept = Vec::new();
     let freed = train(12, |job, step| {
         kept.push(job.alloc(200 * MIB, "train.py:10:main"));
-        kept.drain(..if step == 10 { 11 } else { 0 }).for_each(|buffer| job.free(buffer));
+        kept.drain(..if step == 11 { 12 } else { 0 }).for_each(|buffer| job.free(buffer));
     });
     for job in [rare, freed] {
         assert_eq!(Vec::from_iter(growing(&job).into_iter().map(|(site, _)| site)), ["train.py:10"]);
@@ -124,4 +128,28 @@ fn loading_weights_is_no_growth() {
     let mut job = Job::default();
     (0..50).for_each(|_| _ = job.alloc(100 * MIB, "serve.py:3:load"));
     assert_eq!(growing(&job), []);
+}
+
+#[test]
+fn a_leak_is_never_called_steady_however_few_its_steps() {
+    for (steps, every) in (1..=12).flat_map(|steps| [(steps, 1), (4 * steps, 4)]).filter(|&(steps, _)| steps != 4) {
+        let job =
+            train(steps, |job, step| _ = (step % every == every - 1).then(|| job.alloc(8 * MIB, "train.py:10:main")));
+        let trend = job.explain().trend;
+        assert!(
+            trend == Trend::Growing || (trend == Trend::Unknown && steps < 3 * every),
+            "{steps} by {every}: {trend:?}"
+        );
+    }
+}
+
+#[test]
+fn a_leak_is_the_cause_though_enough_was_idle() {
+    let mut job = train(20, |job, _| _ = job.alloc(100 * MIB, "train.py:10:main"));
+    let held_bytes = job.explain().peak_requested_bytes;
+    job.reserve(held_bytes, 0, 0);
+    job.fail(32 * MIB, 0, "train.py:5:main");
+    let device = job.explain();
+    assert_eq!(device.failure.unwrap().cause, highwater_explain::Cause::LiveBytes);
+    assert!(device.advice.len() == 1 && device.advice[0].contains("train.py:10"), "{:?}", device.advice);
 }

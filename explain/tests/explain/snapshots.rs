@@ -114,3 +114,79 @@ fn a_snapshot_of_the_first_release_opens() {
     );
     assert_eq!(device.failure.unwrap().requested_bytes, 60 * MIB);
 }
+
+#[test]
+fn a_history_that_overflowed_gives_a_lower_bound() {
+    let mut job = Job::default();
+    job.next_address = 1 << 50;
+    job.alloc(MIB, "train.py:9:main");
+    job.segments.push(segment(&[block(8 * MIB, "active_allocated", "train.py:2:main")]));
+    job.segments[0]["device"] = json!(0);
+    let theirs = explain(&job.pickle());
+
+    let device = highwater::sim::Sim::new(GIB).device().clone();
+    let history = highwater::history::History::builder(&device).max_entries(4).start();
+    drop([600, 1, 1].map(|mebibytes| drop(device.alloc(mebibytes * MIB))));
+    let ours = Recording::from_snapshot(&history.snapshot()).unwrap().explain();
+    for explanation in [theirs, ours] {
+        let device = &explanation.devices[0];
+        assert!(device.is_lower_bound && device.lacks.contains(&highwater_explain::Lack::OldestEvents));
+        assert!(explanation.notes.len() == 1 && explanation.notes[0].contains("max_entries"), "{explanation}");
+    }
+}
+
+#[test]
+fn neither_the_system_nor_the_interpreter_is_a_holder() {
+    let mut job = Job::default();
+    job.alloc(2 * MIB, "/env/bin/python3.11:4224:_start /lib/libc.so.6:1527:main train.py:6:<module>");
+    job.alloc(MIB, "./nptl/pthread_create.c:442:start_thread /lib/libstdc++.so.6:9:execute_native_thread_routine");
+    assert_eq!(holders(&job.explain()), [("train.py:6", 2 * MIB), ("(unknown)", MIB)]);
+}
+
+#[test]
+fn cells_and_files_that_look_alike_get_names_of_their_own() {
+    let mut job = Job::default();
+    for file in [
+        "/p/one/src/model.py",
+        "/p/two/src/model.py",
+        "/p/src/train.py",
+        "/tmp/ipykernel_9/31.py",
+        "<ipython-input-5-ab>",
+    ] {
+        job.alloc(MIB, &format!("{file}:7:f"));
+    }
+    let report = explain(&job.pickle()).to_string();
+    for name in ["one/src/model.py", "two/src/model.py", "src/train.py", "notebook cell 31", "cell In[5]"] {
+        assert!(report.contains(&format!("  {name}:7 in f")), "{report}");
+    }
+}
+
+#[test]
+fn only_a_recording_of_a_card_lists_cards_and_only_its_makers() {
+    let cards = |name: &str, calls: &str| {
+        let mut job = Job::default();
+        job.alloc(MIB, calls);
+        let mut snapshot = json!({ "segments": [], "device_traces": [job.events] });
+        if !name.is_empty() {
+            snapshot["highwater"] = json!({ "version": 1, "device": name });
+        }
+        let cards = explain(&pickled(&snapshot)).devices.remove(0).cards;
+        [cards.contains(&"h100"), cards.contains(&"mi300x")]
+    };
+    assert_eq!(
+        [cards("", ""), cards("cuda:0", ""), cards("rocm:0", "")],
+        [[true, false], [true, false], [false, true]]
+    );
+    assert_eq!([cards("cpu", ""), cards("", "site-packages/torch_npu/npu/memory.py:1:f")], [[false; 2]; 2]);
+}
+
+#[test]
+fn what_was_recorded_is_shown_however_much_came_before() {
+    let mut job = Job::default();
+    job.next_address = 1 << 50;
+    (1..4).for_each(|line| _ = job.alloc(line * MIB, &format!("train.py:{line}:main")));
+    job.segments.push(segment(&[block(64 * GIB, "active_allocated", "")]));
+    job.segments[0]["device"] = json!(0);
+    let report = explain(&job.pickle()).to_string();
+    assert!(report.contains("train.py:2 in main") && report.contains("before the model"), "{report}");
+}

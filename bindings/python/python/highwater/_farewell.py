@@ -28,7 +28,7 @@ class Farewell(NamedTuple):
             device, stats = pool.device.id, pool.device.memory_stats()
             if stats["peak_reserved_bytes"] == 0:
                 continue
-            part = f"{device} peaked at {_size(stats['peak_allocated_bytes'])} in use"
+            part = f"{device} peaked at {_size(stats['peak_requested_bytes'])} in use"
             part += f" and {_size(stats['peak_reserved_bytes'])} reserved"
             if (limit := pool.memory_stats()["limit_bytes"]) is not None:
                 part += f", under a limit of {_size(limit)}"
