@@ -159,6 +159,7 @@ fn replay_explain_and_their_pages_agree_on_every_figure_and_verdict() {
                 json!([enough["verdict"]["fits"], enough["peak_requested_bytes"], enough["verdict"]["is_lower_bound"]]),
                 json!([true, peak, device["is_lower_bound"]])
             );
+            assert_eq!(replay(smallest + (10 << 20))["verdict"]["spare_bytes"], 10 << 20);
             assert_eq!(json!([short["verdict"]["fits"], short["verdict"]["missing_bytes"]]), json!([false, 100 << 20]));
         }
     }

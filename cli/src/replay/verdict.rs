@@ -15,7 +15,7 @@ pub struct Verdict {
     fits: Option<bool>,
     /// The limit, or else the device's total.
     room_bytes: Option<u64>,
-    /// The room less the peak that was reserved, if it fits.
+    /// The room less what it needs, if it fits.
     spare_bytes: Option<u64>,
     /// What the whole trace lacks, if it does not.
     missing_bytes: Option<u64>,
@@ -36,16 +36,19 @@ impl Verdict {
             Error::OutOfMemory(report) => Some(report),
             _ => None,
         });
+        let smallest = || recording.smallest_limit_bytes(index, run.backing);
         // Later events may need more than the one that failed.
-        let past_room =
-            || recording.smallest_limit_bytes(index, run.backing)?.checked_sub(room_bytes?).filter(|&bytes| bytes > 0);
+        let past_room = || smallest()?.checked_sub(room_bytes?).filter(|&bytes| bytes > 0);
+        // A pool takes room that it could do without. That is worth a search only where the room seems tight.
+        let reserved = run.overall_peak_reserved_bytes();
+        let needed = |room: u64| (run.lag.is_none() && reserved > room / 2).then(smallest).flatten();
         let failures = recording.failures(index);
         Self {
             fits: run.failure.as_ref().map_or(Some(true), |_| report.map(|_| false)),
             room_bytes,
             spare_bytes: room_bytes
                 .filter(|_| run.failure.is_none())
-                .map(|room| room.saturating_sub(run.overall_peak_reserved_bytes())),
+                .map(|room| room.saturating_sub(needed(room).map_or(reserved, |bytes| bytes.min(reserved)))),
             missing_bytes: report.and_then(|report| past_room().or(report.shortfall_bytes)),
             is_lower_bound: recording.is_lower_bound(index),
             has_died: failures.is_some_and(|(.., is_final)| is_final),
