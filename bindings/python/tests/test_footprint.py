@@ -284,6 +284,14 @@ def test_a_resize_copies_if_the_only_room_is_in_the_arrays_own_page():
 
 
 @alone
+def test_a_resize_near_the_limit_counts_no_failure():
+    highwater.numpy.install(limit="16MiB")
+    array = np.ones(7800 << 10, np.uint8)
+    array.resize(7900 << 10, refcheck=False)
+    assert highwater.device("cpu").memory_stats()["failures"] == 0
+
+
+@alone
 def test_a_resize_leaves_addresses_for_others_under_ulimit_v():
     def mapped_bytes():
         return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()

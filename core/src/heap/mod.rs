@@ -149,7 +149,14 @@ impl Heap {
     #[inline(always)]
     pub fn find(&self, owner: Owner, bytes: u64, look: usize) -> Option<NodeId> {
         let list = self.list_for(owner, bytes);
-        self.find_in(list, bytes, look).or_else(|| self.find_elsewhere(owner, list, bytes, look))
+        match self.find_in(list, bytes, look) {
+            // Polls share the small gaps, so a stream that looked no further would cut up its large ranges for ever.
+            Some(own) if self.arenas.has_shared() && self.tlsf[own].bytes > bytes => {
+                let shared = self.find_elsewhere(owner, list, bytes, look);
+                shared.filter(|&id| self.tlsf[id].bytes < self.tlsf[own].bytes).or(Some(own))
+            }
+            own => own.or_else(|| self.find_elsewhere(owner, list, bytes, look)),
+        }
     }
 
     #[inline(always)]

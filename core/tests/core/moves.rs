@@ -241,3 +241,22 @@ fn a_buffer_that_keeps_growing_uses_what_was_reserved() {
     (0..200).for_each(|_| x = pool.alloc(x.len() + MIB).unwrap());
     assert!(pool.reserved_bytes() < 850 * MIB, "{}", pool.reserved_bytes());
 }
+
+#[test]
+fn small_buffers_that_live_long_fill_the_gaps_that_other_streams_left() {
+    let sim = Sim::new(80 * GIB);
+    let (pool, mut random) = (pool_on(&sim, Backing::Pages), Random(1));
+    let handles = [(); 3].map(|()| pool.on(&sim.device().create_stream().unwrap()).unwrap());
+    let (mut small, mut large) = (Vec::from_iter((0..500).map(|_| None)), [const { None }; 4]);
+    for (index, handle) in (0..6000).zip(handles.iter().cycle()) {
+        let (slots, bytes) = match index % 5 {
+            0 => (&mut small[..], MIB + random.below(3 * MIB)),
+            _ => (&mut large[..], 10 * MIB + random.below(900 * MIB)),
+        };
+        let slot = &mut slots[random.below(slots.len() as u64) as usize];
+        *slot = None;
+        *slot = Some(handle.alloc(bytes).unwrap());
+    }
+    let stats = sim.device().stats();
+    assert!(stats.peak_reserved_bytes < stats.peak_allocated_bytes / 2 * 5, "{stats:?}");
+}

@@ -154,6 +154,10 @@ unsafe fn resize_in_place(old: u64, bytes: u64) -> Option<Result<u64>> {
 unsafe fn resize_by_copying(old: u64, old_bytes: u64, bytes: u64) -> Result<u64> {
     // With room to spare, so that growing in small steps copies each byte only a few times.
     let roomy = if bytes > old_bytes { bytes.max(old_bytes + old_bytes / 8) } else { bytes };
+    // Near the limit that might fail, and be recorded as running out.
+    let pools::Limit { pool, limit_bytes, .. } = pools::limit(pools::CPU)?;
+    let used_bytes = pool.reserved_bytes().saturating_sub(pool.idle_bytes());
+    let roomy = if roomy <= limit_bytes.saturating_sub(used_bytes) / 2 { roomy } else { bytes };
     let new = alloc(roomy, ARRAY_ALIGNMENT_BYTES)
         .or_else(|error| if roomy > bytes { alloc(bytes, ARRAY_ALIGNMENT_BYTES) } else { Err(error) })?;
     let kept_bytes = bytes.min(old_bytes);
