@@ -1,5 +1,6 @@
 //! `highwater explain`: what a recording shows, in words, as JSON or as a page.
 
+use std::borrow::Cow;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
@@ -18,23 +19,33 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Write a page with the timeline, the stacks and a flame graph
-    #[arg(long, value_name = "OUT", conflicts_with = "later")]
+    /// Write a page with the verdict, the timeline, the stacks and a flame graph
+    #[arg(long, value_name = "OUT")]
     html: Option<PathBuf>,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
     check_outputs(&Vec::from_iter([&args.file].into_iter().chain(&args.later)), &[(Output::Page, &args.html)])?;
     let (recording, explanation) = explain(&args.file)?;
-    let saved = args.html.as_ref().map_or(Ok(()), |path| {
-        let title = args.file.file_name().unwrap_or_default().to_string_lossy();
-        write(Output::Page, path, |file| file.write_all(recording.page(&title).as_bytes()))
+    // A recording is large, and only the page needs two at once.
+    let recording = args.html.is_some().then_some(recording);
+    let later = args.later.as_deref().map(explain).transpose()?;
+    let saved = args.html.iter().zip(&recording).try_for_each(|(path, recording)| {
+        let page = match args.later.as_ref().zip(later.as_ref()) {
+            Some((later_path, (later, _))) => {
+                let paths = [&args.file, later_path];
+                let are_namesakes = args.file.file_name() == later_path.file_name();
+                let [first, second] =
+                    paths.map(|path| if are_namesakes { path.to_string_lossy() } else { title(path) });
+                recording.comparison_page(later, [&first, &second])
+            }
+            None => recording.page(&title(&args.file)),
+        };
+        write(Output::Page, path, |file| file.write_all(page.as_bytes()))
     });
-    drop(recording);
-    let report = match &args.later {
-        Some(later) => {
-            let (_, later) = explain(later)?;
-            let comparison = explanation.compare(&later);
+    let report = match &later {
+        Some((_, later)) => {
+            let comparison = explanation.compare(later);
             if args.json { escaped_json(&comparison.to_json()) } else { comparison.to_string() }
         }
         None if args.json => escaped_json(&explanation.to_json()),
@@ -42,6 +53,11 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     };
     let printed = writeln!(io::stdout(), "{report}");
     saved.and(Ok(printed?))
+}
+
+/// What a page calls the file.
+pub fn title(path: &Path) -> Cow<'_, str> {
+    path.file_name().unwrap_or_default().to_string_lossy()
 }
 
 fn explain(path: &Path) -> anyhow::Result<(Recording, Explanation)> {

@@ -52,11 +52,11 @@ impl Folder {
         serde_json::from_str(&stdout).unwrap()
     }
 
-    /// The text of `out.html`, and the data in it.
+    /// The text of `out.html`, and the data of its run.
     fn page(&self) -> (String, Value) {
         let page = fs::read_to_string(self.0.join("out.html")).unwrap();
         let data = page.split_once("id=\"data\">").unwrap().1.split_once("</script").unwrap().0;
-        (page.clone(), serde_json::from_str(data).unwrap())
+        (page.clone(), serde_json::from_str::<Value>(data).unwrap()[0][0].take())
     }
 
     /// The actions in `out.pickle`, and the bytes of its segments.
@@ -162,7 +162,9 @@ fn running_out_gives_the_report_the_row_and_the_pictures() {
     let ((actions, reserved), (_, page)) = (folder.snapshot(), folder.page());
     assert_eq!(actions[actions.len() - 2], "oom");
     assert_eq!(report["passes"][0]["end_reserved_bytes"], reserved);
-    assert!(page["events"] == 2 && page["failure"].as_str().unwrap().contains("at line 4"));
+    let view = &page["views"][0];
+    assert_eq!(view["replay"], json!({ "room": 80 * MIB, "stop": 2 }));
+    assert!(stderr.contains(view["findings"][1]["text"].as_str().unwrap()), "{view}");
 }
 
 #[test]
@@ -209,35 +211,27 @@ fn utf16_reads_the_same() {
 }
 
 #[test]
-fn the_page_stacks_tags_and_lists_what_is_alive_at_the_peak() {
+fn the_page_has_the_terminals_verdict_and_the_pools_reserved_bytes() {
     let folder = Folder::with(TRACE);
-    let report = folder.json("--html out.html");
+    let (report, stdout) = (folder.json("--html out.html"), folder.replay("").stdout);
     let (text, page) = folder.page();
-    assert_eq!(page["bands"], json!(["scratch", "untagged", "weights"]));
-    assert_eq!(page["points"][2], json!([3, report["peak_reserved_bytes"], 64 * MIB, 1000, 32 * MIB]));
-    let largest = items(&page["peak"]["largest"]).map(|buffer| json!([buffer["line"], buffer["freed_line"]]));
-    assert_eq!(Value::from_iter(largest), json!([[2, 5], [4, null], [3, 6]]));
+    let view = &page["views"][0];
+    assert_eq!(view["headline"], stdout.lines().last().unwrap());
+    let highest = items(&view["curves"][0]["points"]).map(|point| number(&point[1])).max();
+    assert_eq!(highest, report["peak_reserved_bytes"].as_u64());
     assert!(!text.contains("://"), "it needs nothing from elsewhere");
 }
 
 #[test]
-fn a_page_of_many_events_and_tags_is_small_and_keeps_a_spike_of_one_event() {
-    // Past 16,384 events the page no longer grows.
-    let mut trace = "Action,Pointer,Size,Tag\nallocate,1,999999999999,base\n".to_owned();
-    for turn in 0..50_000 {
-        let bytes = if turn == 31_337 { 5_000_001 } else { 1000 + turn };
-        trace += &format!("allocate,2,{bytes},request {turn}\nfree,2,,\n");
-    }
-    let folder = Folder::with(trace);
-    folder.json("--html out.html");
-    let (text, page) = folder.page();
-    assert!(text.len() < 1_000_000 && items(&page["points"]).count() <= 16_384);
-    let highest = items(&page["points"]).map(|point| items(point).skip(2).map(number).sum::<u64>()).max();
-    assert_eq!(json!([highest, page["peak"]["requested_bytes"]]), json!(vec![1_000_005_000_000u64; 2]));
-    assert_eq!(
-        json!([page["bands"][8], page["peak"]["largest"][1]["tag"]]),
-        json!(["49993 other tags", "request 31337"])
-    );
+fn the_request_that_a_job_died_of_takes_no_place_on_the_page() {
+    let rows = "allocate,1,2097152\nallocate,2,2097152\nallocate failure,0,104857600\nfree,2,\nfree,1,\n";
+    let folder = Folder::with(format!("Action,Pointer,Size\n{rows}"));
+    let stdout = folder.replay("--html out.html").stdout;
+    let view = &folder.page().1["views"][0];
+    let (curve, caveat) = (&view["curves"][0], view["findings"][1]["text"].as_str().unwrap());
+    let first_high = items(&curve["points"]).find(|point| number(&point[1]) > 100 * MIB).unwrap();
+    assert_eq!(json!([first_high[0], curve["end"], view["end"]]), json!([2, 4, 4]));
+    assert!(caveat.contains("ran out of memory") && stdout.contains(caveat), "{stdout}");
 }
 
 #[test]
@@ -249,7 +243,7 @@ fn hostile_tags_stay_text_in_the_terminal_and_the_page() {
     assert!(code == Some(1) && stderr.contains(shown) && !(stdout + &stderr).contains('\x1b'), "{stderr}");
     let (text, page) = folder.page();
     assert!(!text.contains("<img") && !text.contains("<!--") && text.matches("</script").count() == 2);
-    assert_eq!(page["bands"], json!([shown]));
+    assert_eq!(page["tables"]["names"][0], shown);
 }
 
 #[test]
@@ -257,5 +251,5 @@ fn a_trace_with_no_events_has_no_peak_and_no_time() {
     let folder = Folder::with("Action,Pointer,Size\n");
     let report = folder.json("--passes 2 --html out.html --snapshot out.pickle");
     assert_eq!(json!([report["events"], report["warm_ns_per_event"]]), json!([0, null]));
-    assert_eq!((&folder.page().1["points"], folder.snapshot().1), (&json!([]), 0));
+    assert_eq!((&folder.page().1["views"], folder.snapshot().1), (&json!([]), 0));
 }

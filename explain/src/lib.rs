@@ -28,4 +28,4 @@ pub use cards::Card;
 pub use error::Error;
 pub use output::Output;
 pub use recording::{Lack, Recording};
-pub use show::Comparison;
+pub use show::{Comparison, Replayed};

@@ -2,21 +2,21 @@
 
 mod passes;
 mod report;
-mod timeline;
 mod verdict;
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, bail};
-use highwater::explain::{Card, Output, Recording};
+use highwater::explain::{Card, Output, Recording, Replayed};
 use highwater::sim::{Sim, SimBuilder};
 use highwater::trace::Trace;
 use highwater::{Backing, Device, Pool};
 
+use crate::explain::title;
 use crate::files::{check_outputs, read, shown, write};
 use crate::text::{parse_size, pretty_json};
-use passes::Run;
+use passes::{Run, Timeline};
 use verdict::Verdict;
 
 #[derive(clap::Args)]
@@ -47,7 +47,7 @@ pub struct Args {
     /// Write a snapshot for PyTorch's memory viewer
     #[arg(long, value_name = "OUT")]
     snapshot: Option<PathBuf>,
-    /// Write a page that shows memory over time
+    /// Write a page that draws the pool's memory over the recording
     #[arg(long, value_name = "OUT")]
     html: Option<PathBuf>,
 }
@@ -59,15 +59,15 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     let trace = recording.trace(index).with_context(|| shown(&args.file))?;
     let (device, sim) = open(args, &recording, index, &trace)?;
     let run = Run::of(&trace, &device, sim.as_ref(), args, args.passes, 1)?;
+    let verdict = Verdict::of(&run, &recording, index);
+    let save = |pictured: &Run<'_>| save(pictured, &recording, index, &verdict, args);
     let saved = match &run.failure {
         // Drawing every pass would spoil the timings, so one that fails later is run again.
         Some(failure) if failure.pass > 1 && args.wants_pictures() => {
-            Run::of(&trace, &device, sim.as_ref(), args, failure.pass, failure.pass)
-                .and_then(|again| save(&again, args))
+            Run::of(&trace, &device, sim.as_ref(), args, failure.pass, failure.pass).and_then(|again| save(&again))
         }
-        _ => save(&run, args),
+        _ => save(&run),
     };
-    let verdict = Verdict::of(&run, &recording, index);
     let report = if args.json {
         pretty_json(&report::json(&run, &verdict))
     } else {
@@ -101,15 +101,18 @@ impl Args {
 /// What the recording lacks goes to standard error.
 fn choose_device(recording: &Recording, args: &Args) -> anyhow::Result<i64> {
     let note = |text: &str| _ = writeln!(io::stderr(), "highwater: {}: {text}", shown(&args.file));
-    let indices = recording.device_indices();
-    if indices.len() > 1 && args.index.is_none() {
-        note(&format!("this is device {} of {indices:?}: choose another with --index", indices[0]));
-    }
+    other_devices(recording, args).iter().for_each(|text| note(text));
     recording.warnings().iter().for_each(|warning| note(warning));
     let none = || format!("{}: {}", shown(&args.file), recording.explain());
     // A trace may have no rows.
     let empty = || recording.trace(0).is_ok().then_some(0);
-    args.index.or(indices.first().copied()).or_else(empty).with_context(none)
+    args.index.or(recording.device_indices().first().copied()).or_else(empty).with_context(none)
+}
+
+fn other_devices(recording: &Recording, args: &Args) -> Option<String> {
+    let indices = recording.device_indices();
+    (indices.len() > 1 && args.index.is_none())
+        .then(|| format!("this is device {} of {indices:?}: choose another with --index", indices[0]))
 }
 
 /// The device, and its controls if its streams are to lag.
@@ -133,15 +136,29 @@ fn open(args: &Args, recording: &Recording, index: i64, trace: &Trace) -> anyhow
     Ok((sim.device().clone(), args.lag.map(|_| sim)))
 }
 
-fn save(run: &Run<'_>, args: &Args) -> anyhow::Result<()> {
+fn save(run: &Run<'_>, recording: &Recording, index: i64, verdict: &Verdict, args: &Args) -> anyhow::Result<()> {
     let snapshot = args
         .snapshot
         .iter()
         .zip(&run.snapshot)
         .try_for_each(|(path, snapshot)| write(Output::Snapshot, path, |file| snapshot.write_pickle(file)));
-    let page = args.html.iter().zip(&run.timeline).try_for_each(|(path, timeline)| {
-        let title = shown(args.file.file_name().map_or(&args.file, Path::new));
-        write(Output::Page, path, |file| file.write_all(timeline.page(run, &title).as_bytes()))
+    let page = args.html.iter().try_for_each(|path| {
+        let (Timeline { pass, steps, reserved }, events) = (&run.timeline, run.trace.steps().len());
+        let replayed = Replayed {
+            index,
+            verdict: verdict.to_string(),
+            setting: format!("{events} events on {}. This is pass {}.", report::setting(run), pass + 1),
+            warnings: Vec::from_iter(other_devices(recording, args).map(|text| format!("In the file, {text}."))),
+            failure: report::failure(run),
+            peak_requested_bytes: run.passes[*pass].peak_requested_bytes,
+            peak_reserved_bytes: run.passes[*pass].peak_reserved_bytes,
+            room_bytes: run.limit_bytes.into_iter().chain(run.device.total_global_memory()).min(),
+            steps: *steps,
+            reserved: reserved.clone(),
+        };
+        write(Output::Page, path, |file| {
+            file.write_all(recording.replay_page(&title(&args.file), &replayed).as_bytes())
+        })
     });
     snapshot.and(page)
 }

@@ -9,7 +9,6 @@ use highwater::{Backing, Device};
 use indicatif::ProgressBar;
 
 use super::Args;
-use super::timeline::Timeline;
 use crate::median::median;
 use crate::progress;
 
@@ -27,7 +26,25 @@ pub struct Run<'a> {
     pub passes: Vec<Pass>,
     pub failure: Option<Failure>,
     pub snapshot: Option<Snapshot>,
-    pub timeline: Option<Timeline>,
+    pub timeline: Timeline,
+}
+
+/// The pass that the page shows.
+#[derive(Default)]
+pub struct Timeline {
+    pub pass: usize,
+    /// How many steps were served, and after how many the reserved bytes took each value.
+    pub steps: usize,
+    pub reserved: Vec<(usize, u64)>,
+}
+
+impl Timeline {
+    fn push(&mut self, reserved_bytes: u64) {
+        self.steps += 1;
+        if self.reserved.last().is_none_or(|&(_, last)| last != reserved_bytes) {
+            self.reserved.push((self.steps, reserved_bytes));
+        }
+    }
 }
 
 pub struct Pass {
@@ -75,7 +92,7 @@ impl<'a> Run<'a> {
             passes: Vec::new(),
             failure: None,
             snapshot: None,
-            timeline: None,
+            timeline: Timeline::default(),
         };
         let bar = progress::bar("replaying", events as u64 * u64::from(count), 500_000);
         for pass in 1..=count {
@@ -116,12 +133,9 @@ impl<'a> Run<'a> {
 
     fn picture(&mut self, replay: &mut Replay<'_>, bar: &ProgressBar, args: &Args) -> Result<(), Box<ReplayError>> {
         let history = args.snapshot.is_some().then(|| History::builder(self.device).max_entries(usize::MAX).start());
-        self.timeline = args.html.is_some().then(|| Timeline::new(self.passes.len()));
-        let time = timed(replay, bar, || {
-            if let Some(timeline) = &mut self.timeline {
-                timeline.push(self.device.stats().reserved_bytes);
-            }
-        });
+        let reserved = vec![(0, self.device.stats().reserved_bytes)];
+        self.timeline = Timeline { pass: self.passes.len(), steps: 0, reserved };
+        let time = timed(replay, bar, || self.timeline.push(self.device.stats().reserved_bytes));
         self.snapshot = history.map(|history| history.snapshot());
         time.map(drop)
     }

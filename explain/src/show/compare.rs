@@ -5,6 +5,7 @@ use std::fmt::{self, Formatter};
 
 use indexmap::IndexMap;
 use serde::Serialize;
+use serde_json::{Value, json};
 
 use crate::analysis::{DeviceExplanation, Explanation, Holder};
 use crate::text::size;
@@ -73,6 +74,14 @@ impl Comparison<'_> {
     pub fn to_json(&self) -> String {
         super::versioned(self)
     }
+
+    pub(super) fn page_data(&self) -> Vec<Value> {
+        let data = |pair: &Pair<'_>| {
+            let indices = [pair.before, pair.after].map(|side| side.map(|device| device.index));
+            json!({ "indices": indices, "headline": pair.headline(), "figures": pair.figures(), "changes": pair.holders() })
+        };
+        self.devices.iter().map(data).collect()
+    }
 }
 
 /// Sites are matched by their short paths, since the runs may lie in different folders.
@@ -137,52 +146,72 @@ impl fmt::Display for Comparison<'_> {
     }
 }
 
+impl DeviceExplanation {
+    /// The main figures, each with its name and the word for its absence.
+    pub(super) fn figures(&self) -> [(&'static str, Option<u64>, &'static str); 5] {
+        [
+            ("peak", Some(self.peak_requested_bytes), ""),
+            ("peak reserved", self.recorded_peak_reserved_bytes, "unknown"),
+            ("smallest limit", self.smallest_limit_bytes, "unknown"),
+            ("growth a step", self.steps.map(|_| self.growing.iter().map(|it| it.bytes_per_step).sum()), "unknown"),
+            ("failed request", self.failure.as_ref().map(|failure| failure.requested_bytes), "none"),
+        ]
+    }
+}
+
+/// A name, its figure in each run, and the change.
+type Row = [String; 4];
+
+impl Pair<'_> {
+    fn headline(&self) -> String {
+        let [first, second] = [self.before, self.after].map(|side| side.map(|it| it.peak_requested_bytes));
+        let title = self.after.or(self.before).map(DeviceExplanation::title).unwrap_or_default();
+        match (first, second) {
+            (Some(first), Some(second)) if first == second => {
+                format!("{title} peaked at {} in both runs.", size(first))
+            }
+            (Some(first), Some(second)) => {
+                let (gap, way) = (size(first.abs_diff(second)), if second < first { "lower" } else { "higher" });
+                format!("{title} peaked {gap} {way} in the second run, at {}.", size(second))
+            }
+            (Some(bytes), None) => format!("{title} is only in the first run, at {}.", size(bytes)),
+            (None, bytes) => format!("{title} is only in the second run, at {}.", size(bytes.unwrap_or(0))),
+        }
+    }
+
+    fn figures(&self) -> Vec<Row> {
+        let Some((before, after)) = self.before.zip(self.after) else { return Vec::new() };
+        let both = before.figures().into_iter().zip(after.figures());
+        let rows = both.filter(|(first, second)| first.1.or(second.1).is_some());
+        Vec::from_iter(rows.map(|((name, first, absent), (_, second, _))| {
+            let [a, b] = [first, second].map(|bytes| bytes.map_or(absent.to_owned(), size));
+            [name.to_owned(), a, b, first.zip(second).map_or(String::new(), |(a, b)| difference(a, b))]
+        }))
+    }
+
+    fn holders(&self) -> Vec<Row> {
+        let (listed, others) = self.changes.split_at(self.changes.len().min(ROWS));
+        let rows = listed.iter().map(|change| (change.holder.label.clone(), change.before_bytes, change.after_bytes));
+        let sum = |bytes: fn(&Change<'_>) -> u64| others.iter().map(bytes).sum::<u64>();
+        let rest = (!others.is_empty())
+            .then(|| (format!("{} others", others.len()), sum(|it| it.before_bytes), sum(|it| it.after_bytes)));
+        rows.chain(rest).map(|(label, a, b)| [label, size(a), size(b), difference(a, b)]).collect()
+    }
+}
+
 impl fmt::Display for Pair<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let (before, after) = match (self.before, self.after) {
-            (Some(before), Some(after)) => (before, after),
-            (before, after) => {
-                let run = if before.is_some() { "first" } else { "second" };
-                let only = |it: &DeviceExplanation| {
-                    write!(f, "{} is only in the {run} run, at {}.", it.title(), size(it.peak_requested_bytes))
-                };
-                return before.or(after).map_or(Ok(()), only);
-            }
-        };
+        let Some((_, after)) = self.before.zip(self.after) else { return f.write_str(&self.headline()) };
         write!(f, "{:18}{:>12}{:>12}{:>12}", after.title(), "first", "second", "change")?;
-        type Figure = fn(&DeviceExplanation) -> Option<u64>;
-        let figures: [(&str, Figure, &str); 5] = [
-            ("peak", |it| Some(it.peak_requested_bytes), ""),
-            ("peak reserved", |it| it.recorded_peak_reserved_bytes, "unknown"),
-            ("smallest limit", |it| it.smallest_limit_bytes, "unknown"),
-            ("growth a step", |it| it.steps.map(|_| it.growing.iter().map(|it| it.bytes_per_step).sum()), "unknown"),
-            ("failed request", |it| it.failure.as_ref().map(|failure| failure.requested_bytes), "none"),
-        ];
-        for (name, figure, absent) in figures {
-            let (first, second) = (figure(before), figure(after));
-            if first.or(second).is_some() {
-                let [a, b] = [first, second].map(|bytes| bytes.map_or(absent.to_owned(), size));
-                let change = first.zip(second).map_or(String::new(), |(a, b)| format!("{:>12}", difference(a, b)));
-                write!(f, "\n  {name:16}{a:>12}{b:>12}{change}")?;
-            }
+        for [name, first, second, change] in self.figures() {
+            f.write_str(format!("\n  {name:16}{first:>12}{second:>12}{change:>12}").trim_end())?;
         }
         if self.changes.is_empty() {
             return write!(f, "\n  The same lines hold the same bytes at the peak.");
         }
-        let (listed, others) = self.changes.split_at(self.changes.len().min(ROWS));
-        let rows = listed.iter().map(|change| (change.before_bytes, change.after_bytes, change.holder.label.clone()));
-        let sum = |bytes: fn(&Change<'_>) -> u64| others.iter().map(bytes).sum::<u64>();
-        let rest = (!others.is_empty())
-            .then(|| (sum(|it| it.before_bytes), sum(|it| it.after_bytes), format!("{} others", others.len())));
-        for (row, (first, second, label)) in rows.chain(rest).enumerate() {
+        for (row, [label, first, second, change]) in self.holders().into_iter().enumerate() {
             let heading = if row == 0 { "at the peak" } else { "" };
-            write!(
-                f,
-                "\n  {heading:16}{:>12}{:>12}{:>12}  {label}",
-                size(first),
-                size(second),
-                difference(first, second)
-            )?;
+            write!(f, "\n  {heading:16}{first:>12}{second:>12}{change:>12}  {label}")?;
         }
         Ok(())
     }

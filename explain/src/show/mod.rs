@@ -6,6 +6,7 @@ mod page;
 mod report;
 
 pub use compare::Comparison;
+pub use page::Replayed;
 use serde::Serialize;
 
 use crate::analysis::Explanation;

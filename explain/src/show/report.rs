@@ -47,12 +47,6 @@ fn paragraph(f: &mut Formatter<'_>, heading: &str, text: &str) -> fmt::Result {
     write!(f, "\n{}", wrapped(text, &format!("  {heading:9}"), &" ".repeat(11)))
 }
 
-impl DeviceExplanation {
-    pub(crate) fn screen(&self, format: Format) -> String {
-        Section { device: self, format, is_bystander: false }.to_string()
-    }
-}
-
 struct Section<'a> {
     device: &'a DeviceExplanation,
     format: Format,

@@ -1,54 +1,80 @@
-// The controls.
-const byId = (id) => document.getElementById(id);
-const timeline = new Timeline(byId("timeline"), pick);
-const loaded = new Map();
+// The verdict, the controls, and drawing the page from `state`.
 
-function pick(wanted, site) {
-  const { device } = timeline;
-  const position = Math.min(device.events, Math.max(device.start, wanted));
-  const name = position === device.peak ? "the peak" : position === device.failure ? "the failure" : `event ${position - device.start}`;
-  byId("moment").textContent = `At ${name}: ${size(device.totals[position])}`;
-  const live = device.liveAt(position);
-  showHolders(device, live, site);
-  showFlame(flameTree(live, byId("show-runtime").checked));
-  timeline.picked = position;
-  if (position < timeline.from || position > timeline.to) timeline.zoom(device.start, device.events);
-  timeline.draw();
+// Focus stays with the control that had it, though that is made anew.
+function update(changes) {
+  const key = document.activeElement.dataset.key;
+  const { view, position } = Object.assign(state, changes);
+  const live = view.liveAt(position);
+  const name = position === view.peak ? "the peak, " : position === failureOf(view)?.position ? "the failure, " : "";
+  put("moment", `${size(total(live))} live`, view.end > view.start && ` at ${name}${view.describe(position)}`);
+  const summary = view.refusal && `The stack of the failed request of ${size(view.refusal.bytes)}`;
+  put("request", summary && view.origins[view.refusal.origin][0] && stackDetails("request", view.refusal.origin, summary, false));
+  byId("calls").hidden = !view.hasFrames || !live.length;
+  if (view.end > view.start) drawTimeline();
+  drawHolders(live);
+  drawFlame(live);
+  if (key) [...document.querySelectorAll("[data-key]")].find((node) => node.dataset.key === key)?.focus({ preventScroll: true });
 }
 
-function showDevice(index) {
-  if (!loaded.has(index)) loaded.set(index, new Device(data.devices[index]));
-  const device = (timeline.device = loaded.get(index));
-  [...byId("devices").children].forEach((button, other) => (button.ariaPressed = other === index));
-  byId("text").textContent = device.text;
-  const omitted = device.omitted ? [`The chart leaves out the ${device.omitted} smallest and briefest buffers.`] : [];
-  byId("notes").textContent = [...data.notes, ...omitted].join(" ");
-  const entry = (label, colour) => {
-    const [item, swatch] = [element("li", label), element("span", "", "swatch")];
-    swatch.style.background = colour;
-    item.prepend(swatch);
-    return item;
-  };
-  const entries = device.bands.map((site) => entry(sites[site], device.colour(site)));
-  if (device.bands.length === COLOURS.length) entries.push(entry("others", OTHER_COLOUR));
-  if (device.reserved.length) entries.push(entry("reserved, as a line", "CanvasText"));
-  byId("legend").replaceChildren(...entries);
-  byId("to-failure").hidden = device.failure === null;
-  byId("charts").hidden = false;
-  timeline.zoom(device.start, device.events);
-  pick(device.peak);
+function drawFindings(findings, notes) {
+  const all = [...findings, ...notes.map((text, index) => ({ heading: index ? "" : "Note", text }))];
+  put("findings", all.map(({ heading, text }) => [html("dt", {}, heading), html("dd", {}, text)]));
 }
 
-document.title = byId("title").textContent = data.title;
-byId("notes").textContent = data.notes.join(" ");
-data.devices.forEach(({ title }, index) => {
-  byId("devices").append(Object.assign(element("button", title), { onclick: () => showDevice(index) }));
-});
-byId("to-peak").onclick = () => pick(timeline.device.peak);
-byId("to-failure").onclick = () => pick(timeline.device.failure);
-byId("zoom-out").onclick = () => timeline.zoom(timeline.device.start, timeline.device.events);
-byId("show-runtime").onchange = () => pick(timeline.picked);
-byId("timeline").onkeydown = ({ key }) => {
-  if (key === "ArrowLeft" || key === "ArrowRight") pick(timeline.picked + (key === "ArrowLeft" ? -1 : 1));
+function drawComparison({ headline, figures, changes }) {
+  const table = (name, rows) => rows.length && [row([name, "first", "second", "change"], "th"), rows.map((cells) => row(cells))];
+  byId("comparison").hidden = false;
+  put("change", headline);
+  put("changed-figures", table("figure", figures));
+  put("changed-holders", figures.length && table("holder at the peak", changes));
+}
+
+function show(view) {
+  [...byId("views").children].forEach((button, index) => (button.ariaPressed = views[index] === view));
+  const side = runs.indexOf(view.run);
+  const pair = pairs.find(({ indices }) => indices[side] === view.index);
+  if (pair) drawComparison(pair);
+  view.twin = pair && views.find((other) => other.run !== view.run && other.index === pair.indices[1 - side]);
+  put("headline", view.headline).className = view.has_failed ? "failed" : "";
+  put("figures", view.figures.map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value))));
+  const omitted = view.omitted ? [`The charts leave out the ${number(view.omitted)} smallest and briefest buffers.`] : [];
+  drawFindings(view.findings, [...view.run.notes, ...omitted]);
+
+  // A control is shown only where it changes something.
+  const origins = [...view.origins.keys()];
+  const addsNames = (by) => origins.some((origin) => ![`(no ${by})`, view.groupOf(origin, "holder")].includes(view.groupOf(origin, by)));
+  const groupings = GROUPINGS.filter((by) => by === "holder" || addsNames(by));
+  const grouping = groupings.includes(state.grouping) ? state.grouping : "holder";
+  put("grouping", groupings.map((name) => html("option", {}, name))).value = grouping;
+  byId("grouping").parentNode.hidden = groupings.length === 1;
+  view.hasFrames = view.stacks.length > 1;
+  byId("unfold").parentNode.hidden = !origins.some((origin) => view.framesOf(origin).some((frame) => frame.isFolded));
+  byId("to-failure").hidden = !failureOf(view);
+  byId("history").hidden = view.end === view.start;
+  byId("live").hidden = !view.count;
+  const position = Math.max(view.start, view.replay?.stop ?? view.peak);
+  update({ view, grouping, position, from: view.start, to: view.end, chosen: null, drill: null, rows: FIRST_ROWS, opened: new Map() });
+}
+
+const title = runs.map((run) => run.title).join(" → ");
+document.title = `${title} · highwater`;
+put("title", title);
+const tab = (view) => {
+  const words = [pairs.length && view.run.title, view.title, view.has_failed ? "out of memory" : size(view.totals[view.peak])];
+  return html("button", { class: view.has_failed ? "failed" : "", onclick: () => show(view) }, words.filter(Boolean).join(" · "));
 };
-if (data.first !== null) showDevice(data.first);
+put("views", views.map(tab)).hidden = views.length < 2;
+byId("to-peak").onclick = () => moveTo(state.view.peak);
+byId("to-failure").onclick = () => moveTo(failureOf(state.view).position);
+byId("zoom-in").onclick = () => zoom(0.5);
+byId("zoom-out").onclick = () => zoom(2);
+byId("zoom-all").onclick = () => zoom(Infinity);
+byId("grouping").onchange = ({ target }) => update({ grouping: target.value, chosen: null });
+byId("unfold").onchange = ({ target }) => update({ unfolds: target.checked });
+if (views.length) {
+  show(views.find((view) => view.run === runs.at(-1)) ?? views[0]);
+  let width = document.body.clientWidth;
+  new ResizeObserver(() => width !== (width = document.body.clientWidth) && requestAnimationFrame(() => update({}))).observe(document.body);
+} else {
+  drawFindings([], runs.flatMap((run) => run.notes));
+}

@@ -1,21 +1,77 @@
-//! One self-contained page: the timeline by holder, the stacks at any moment, and a flame graph.
+//! The one page: a verdict, and then the timeline, the holders and a flame graph. It loads nothing else.
 //!
-//! The page gets every buffer's size, lifetime and origin, and works out each moment itself.
+//! Its sentences are the terminal's. It also gets every buffer's size, lifetime and origin, and works out each moment
+//! itself. A *view* is one device of one run, and the page shows one at a time.
+
+mod tables;
 
 use std::cmp::Reverse;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
-use indexmap::IndexSet;
+use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::findings::Finding;
 use crate::analysis::DeviceExplanation;
-use crate::recording::{Buffer, NONE, Origins, Recording, Role, Site, Track};
-use crate::text::shown;
+use crate::recording::{Buffer, Recording, Track};
+use crate::text::{shown, size};
+use tables::Tables;
 
-/// Each takes 27 bytes of the page.
+/// Each takes about 16 bytes of the page.
 const MAX_BUFFERS: usize = 1_000_000;
-const MAX_RESERVED_POINTS: usize = 100_000;
+const MAX_CURVE_POINTS: usize = 100_000;
+
+/// What a pool made of one device's [trace](Recording::trace).
+#[derive(Debug)]
+#[doc(hidden)]
+pub struct Replayed {
+    pub index: i64,
+    /// Whether it fits, and then any caveats, a line each.
+    pub verdict: String,
+    pub setting: String,
+    pub warnings: Vec<String>,
+    /// The report, if it stopped early.
+    pub failure: Option<String>,
+    pub peak_requested_bytes: u64,
+    pub peak_reserved_bytes: u64,
+    /// The limit, or else the device's total.
+    pub room_bytes: Option<u64>,
+    /// How many of the trace's steps were served, and after how many the reserved bytes took each value.
+    pub steps: usize,
+    pub reserved: Vec<(usize, u64)>,
+}
+
+#[derive(Serialize)]
+struct Run {
+    title: String,
+    notes: Vec<String>,
+    tables: Value,
+    /// The device that matters most is first.
+    views: Vec<View>,
+}
+
+#[derive(Serialize)]
+struct View {
+    index: i64,
+    title: String,
+    headline: String,
+    has_failed: bool,
+    figures: Vec<(&'static str, String)>,
+    findings: Vec<Finding>,
+    /// These and all other moments are positions, as in a [`Track`].
+    start: usize,
+    end: usize,
+    peak: usize,
+    steps: Vec<usize>,
+    refusal: Option<Value>,
+    curves: Vec<Value>,
+    replay: Option<Value>,
+    /// For a CSV file, each position whose line does not follow on from the last, and that line.
+    lines: Vec<(usize, u32)>,
+    /// In order, four numbers each: the positions since the last one came, those that it lives for or 0 if it is never
+    /// freed, its origin and its bytes.
+    buffers: Vec<u64>,
+    omitted: usize,
+}
 
 impl Recording {
     /// A web page that loads nothing else.
@@ -26,57 +82,106 @@ impl Recording {
     /// # Ok::<(), highwater::explain::Error>(())
     /// ```
     pub fn page(&self, title: &str) -> String {
-        let explanation = self.explanation();
-        let mut tables = Tables::new(&self.origins);
-        let first = self.by_interest().first().copied();
-        let devices = self.tracks.iter().zip(&explanation.devices);
-        let devices = Vec::from_iter(devices.map(|(track, device)| self.device_data(track, device, &mut tables)));
-        let data = json!({
-            "title": shown(title),
-            "notes": explanation.notes,
-            "first": first,
-            "devices": devices,
-            "tables": tables.into_data(),
-        });
-        // With no `<`, nothing in a name can end the script or start a comment.
-        let data = data.to_string().replace('<', "\\u003c");
-        let parts = [
-            include_str!("style.css"),
-            &data,
-            include_str!("model.js"),
-            include_str!("timeline.js"),
-            include_str!("moment.js"),
-            include_str!("main.js"),
-        ];
-        let pieces = include_str!("page.html").split("/*PART*/");
-        pieces.zip(parts.into_iter().chain([""])).flat_map(|(piece, part)| [piece, part]).collect()
+        html(&[self.run(title, None)], &[])
     }
 
-    fn device_data(&self, track: &Track, device: &DeviceExplanation, tables: &mut Tables<'_>) -> Value {
-        let buffers = largest_buffers(track);
-        let mut packed = Vec::with_capacity(20 * buffers.len());
-        buffers.iter().for_each(|buffer| packed.extend((buffer.bytes as f64).to_le_bytes()));
-        for buffer in &buffers {
-            packed.extend([buffer.from, buffer.to, tables.origin(buffer.origin)].map(u32::to_le_bytes).as_flattened());
+    /// The page of this run and a later one, under what changed.
+    #[doc(hidden)]
+    pub fn comparison_page(&self, later: &Self, titles: [&str; 2]) -> String {
+        let pairs = self.explanation().compare(later.explanation()).page_data();
+        html(&[self.run(titles[0], None), later.run(titles[1], None)], &pairs)
+    }
+
+    /// The page of one device, with a pool's verdict, and its reserved bytes drawn over the recording.
+    #[doc(hidden)]
+    pub fn replay_page(&self, title: &str, replayed: &Replayed) -> String {
+        html(&[self.run(title, Some(replayed))], &[])
+    }
+
+    fn run(&self, title: &str, replayed: Option<&Replayed>) -> Run {
+        let (explanation, mut tables) = (self.explanation(), Tables::new(&self.origins));
+        let devices = self.by_interest().into_iter().map(|place| (&self.tracks[place], &explanation.devices[place]));
+        let views = devices.filter_map(|(track, device)| match replayed {
+            None => Some(self.view(track, device, &mut tables)),
+            Some(it) => {
+                (it.index == track.index).then(|| it.over(self.view(track, device, &mut tables), track, device))
+            }
+        });
+        let views = views.collect();
+        let notes = replayed.iter().flat_map(|it| &it.warnings).chain(&explanation.notes).cloned().collect();
+        Run { title: shown(title), notes, views, tables: tables.into_data() }
+    }
+
+    fn view(&self, track: &Track, device: &DeviceExplanation, tables: &mut Tables<'_>) -> View {
+        let (kept, mut last) = (largest_buffers(track), 0);
+        let buffers = kept.iter().flat_map(|buffer| {
+            let life = if buffer.to == Buffer::NEVER { 0 } else { buffer.to - buffer.from };
+            let gap = buffer.from - std::mem::replace(&mut last, buffer.from);
+            [gap.into(), life.into(), tables.origin(buffer.origin) as u64, buffer.bytes]
+        });
+        let buffers = buffers.collect();
+        let lines = (1..).zip(track.lines.iter().copied());
+        let allocator = if self.format.is_pytorch() { "reserved by PyTorch" } else { "reserved, as recorded" };
+        View {
+            index: track.index,
+            title: device.title(),
+            headline: device.headline(),
+            has_failed: device.fatal_failure().is_some(),
+            figures: figures(device),
+            findings: device.causes().into_iter().chain(device.conclusions(self.format)).collect(),
+            start: track.earlier_count,
+            end: track.events.len(),
+            peak: track.peak_position,
+            steps: track.step_marks.clone(),
+            refusal: (track.last_refusal)
+                .map(|it| json!({ "position": it.position, "bytes": it.bytes, "origin": tables.origin(it.origin) })),
+            curves: Vec::from_iter(curve(allocator, "recorded", &track.reserved, track.events.len())),
+            replay: None,
+            lines: lines.filter(|&(position, line)| position == 1 || track.lines[position - 2] + 1 != line).collect(),
+            omitted: track.buffers.len() - kept.len(),
+            buffers,
         }
-        let stride = track.reserved.len().div_ceil(MAX_RESERVED_POINTS).max(1);
-        let reserved =
-            track.reserved.chunks(stride).filter_map(|points| Some((points[0].0, points.iter().map(|it| it.1).max()?)));
-        json!({
-            "title": device.title(),
-            "text": device.screen(self.format),
-            "events": track.events.len(),
-            "start": track.earlier_count,
-            "peak": track.peak_position,
-            "failure": track.last_refusal.map(|refusal| refusal.position),
-            "reserved": Vec::from_iter(reserved),
-            "omitted": track.buffers.len() - buffers.len(),
-            "buffers": STANDARD.encode(packed),
-        })
     }
 }
 
-/// Past the limit, those that are live at the peak or the failure, and then those that cover most of the chart.
+impl Replayed {
+    fn over(&self, mut view: View, track: &Track, device: &DeviceExplanation) -> View {
+        // The trace has two more steps for the request that the job died of.
+        let died_at = track.last_refusal.filter(|_| track.ends_in_failure()).map_or(usize::MAX, |it| it.position);
+        let position = |steps: usize| steps - steps.saturating_sub(died_at).min(2);
+        let reserved = Vec::from_iter(self.reserved.iter().map(|&(steps, bytes)| (position(steps), bytes)));
+        view.curves.extend(curve("reserved by highwater's pool", "pool", &reserved, position(self.steps)));
+        let stop = self.failure.as_ref().map(|_| position(self.steps));
+        view.replay = Some(json!({ "room": self.room_bytes, "stop": stop }));
+
+        let (headline, caveats) = self.verdict.split_once('\n').unwrap_or((&self.verdict, ""));
+        let findings =
+            [("Replay", &*self.setting), ("Stopped", self.failure.as_deref().unwrap_or("")), ("But", caveats)];
+        let findings = findings.into_iter().filter(|(_, text)| !text.is_empty());
+        let findings = findings.map(|(heading, text)| Finding { heading, text: text.to_owned() });
+        let (requested, reserved) = (self.peak_requested_bytes, self.peak_reserved_bytes);
+        let mut figures = vec![("peak requested", size(requested)), ("peak reserved", size(reserved))];
+        let ratio = format!("{:.3}×", reserved as f64 / requested as f64);
+        figures.extend((requested > 0).then_some(("reserved ÷ requested", ratio)));
+        let (headline, findings) = (headline.to_owned(), findings.chain(device.causes()).collect());
+        View { headline, has_failed: stop.is_some(), figures, findings, ..view }
+    }
+}
+
+fn figures(device: &DeviceExplanation) -> Vec<(&'static str, String)> {
+    let known = device.figures().into_iter().filter_map(|(name, bytes, _)| Some((name, bytes.filter(|&it| it > 0)?)));
+    let bound = |name| if device.is_lower_bound && name == "smallest limit" { "≥ " } else { "" };
+    known.map(|(name, bytes)| (name, format!("{}{}", bound(name), size(bytes)))).collect()
+}
+
+/// A line over the timeline, from the position at which it takes each value. Thinning keeps the highest.
+fn curve(name: &str, style: &str, points: &[(usize, u64)], end: usize) -> Option<Value> {
+    let stretches = points.chunks(points.len().div_ceil(MAX_CURVE_POINTS).max(1));
+    let points = Vec::from_iter(stretches.filter_map(|all| Some((all[0].0, all.iter().map(|it| it.1).max()?))));
+    (!points.is_empty()).then(|| json!({ "name": name, "style": style, "points": points, "end": end }))
+}
+
+/// In order. Past the limit, those that are live at the peak or the failure, and then those that cover most of the chart.
 fn largest_buffers(track: &Track) -> Vec<&Buffer> {
     let mut buffers: Vec<_> = track.buffers.iter().collect();
     if buffers.len() > MAX_BUFFERS {
@@ -87,46 +192,19 @@ fn largest_buffers(track: &Track) -> Vec<&Buffer> {
         });
         buffers.truncate(MAX_BUFFERS);
     }
+    buffers.sort_by_key(|buffer| buffer.from);
     buffers
 }
 
-/// What the page needs of the origins, numbered anew.
-struct Tables<'a> {
-    all: &'a Origins,
-    origins: IndexSet<u32, foldhash::fast::RandomState>,
-}
-
-impl<'a> Tables<'a> {
-    fn new(all: &'a Origins) -> Self {
-        Self { all, origins: IndexSet::default() }
-    }
-
-    fn origin(&mut self, origin: u32) -> u32 {
-        self.origins.insert_full(origin).0 as u32
-    }
-
-    /// `origins` has each one's site and stack, and `stacks` each one's caller and frame, in turn.
-    fn into_data(self) -> Value {
-        let (all, mut sites, mut stacks) = (self.all, IndexSet::<Site>::new(), IndexSet::<u32>::from([NONE]));
-        let mut origins = Vec::new();
-        for &origin in &self.origins {
-            origins.extend([sites.insert_full(all.site(origin)).0, stacks.insert_full(all.get(origin).stack).0]);
-        }
-        let (mut frames, mut nodes) = (IndexSet::<u32>::new(), Vec::new());
-        while let Some(&stack) = stacks.get_index(nodes.len() / 2) {
-            let (caller, frame) = all.split(stack);
-            nodes.extend([stacks.insert_full(caller).0, frames.insert_full(frame).0]);
-        }
-        let frame = |frame: u32| {
-            let frame = all.frame(frame);
-            let place = if frame.file == NONE { String::new() } else { shown(&all.place(frame.file, frame.line)) };
-            json!([place, shown(all.text(frame.function)), frame.role == Role::User, frame.role == Role::Runtime])
-        };
-        json!({
-            "sites": Vec::from_iter(sites.into_iter().map(|site| all.label(site))),
-            "origins": origins,
-            "stacks": nodes,
-            "frames": Vec::from_iter(frames.into_iter().map(frame)),
-        })
-    }
+fn html(runs: &[Run], pairs: &[Value]) -> String {
+    // Nothing in these types can fail to be written. With no `<`, no name can end the script or start a comment.
+    let data = serde_json::to_string(&(runs, pairs)).unwrap_or_default().replace('<', "\\u003c");
+    let script = concat!(
+        include_str!("model.js"),
+        include_str!("timeline.js"),
+        include_str!("moment.js"),
+        include_str!("main.js")
+    );
+    let pieces = include_str!("page.html").split("/*PART*/");
+    pieces.zip([include_str!("style.css"), &data, script, ""]).flat_map(|(piece, part)| [piece, part]).collect()
 }

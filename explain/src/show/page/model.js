@@ -1,98 +1,152 @@
-// The recording. A position counts events: 0 is before the first. Names reach the page only as textContent.
-const data = JSON.parse(document.getElementById("data").textContent);
-const { sites, origins, stacks, frames } = data.tables;
-const COLOURS = ["#4e79a7", "#f28e2b", "#59a14f", "#b07aa1", "#76b7b2", "#edc948", "#ff9da7", "#9c755f", "#86bcf0", "#8cd17d"];
-const OTHER_COLOUR = "#9aa0a6";
+// The data, as mod.rs and tables.rs lay it out. A position counts events: 0 is before the first.
+const byId = (id) => document.getElementById(id);
+const [runs, pairs] = JSON.parse(byId("data").textContent);
+const GROUPINGS = ["holder", "tag", "phase", "operator"];
+const COLOURS = ["#4a86c5", "#f0a03c", "#45a886", "#9a74c4", "#e0738f", "#6cc3dc", "#b3b844", "#a9774f", "#5d62c9", "#e6cf55"];
+const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 
-const siteOf = (origin) => origins[2 * origin];
+const powerOf = (bytes) => Math.max(0, UNITS.findLastIndex((_, power) => bytes >= 1024 ** power));
+const number = (value) => value.toLocaleString("en-US");
+const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+const total = (items, field = "bytes") => items.reduce((sum, item) => sum + item[field], 0);
+const largestFirst = (items) => [...items].sort((a, b) => b.bytes - a.bytes);
+const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 
+// As in text.rs. Rust rounds a tie to even and JavaScript rounds it up, so they differ at a quarter.
 function size(bytes) {
-  const units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
-  const power = Math.min(5, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
-  return `${(bytes / 1024 ** power).toFixed(power ? 1 : 0)} ${units[power]}`;
+  const power = powerOf(bytes);
+  const value = bytes / 1024 ** power;
+  return `${(value % 1 === 0.25 ? value - 0.05 : value).toFixed(power ? 1 : 0)} ${UNITS[power]}`;
 }
 
-function element(tag, text, className) {
-  return Object.assign(document.createElement(tag), { textContent: text ?? "", className: className ?? "" });
+function percent(part, whole) {
+  const share = Math.round((part * 100) / Math.max(1, whole));
+  return share === 0 && part ? "<1%" : share === 100 && part < whole ? "99%" : `${share}%`;
 }
 
-// An origin's frames, innermost first.
-function framesOf(origin) {
-  const found = [];
-  for (let stack = origins[2 * origin + 1]; stack; stack = stacks[2 * stack]) {
-    const [place, name, isOwn, isRuntime] = frames[stacks[2 * stack + 1]];
-    found.push({ text: [place, name].filter(Boolean).join(" in "), isOwn, isRuntime });
+// Users' names reach the page only through here, as text nodes and attributes.
+function fill(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) node[name] = value;
+    else node.setAttribute(name, value);
   }
-  return found;
+  node.replaceChildren();
+  for (const child of children.flat(Infinity)) if (child) node.append(child);
+  return node;
 }
+const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
+const svg = (tag, attributes, ...children) => fill(document.createElementNS(byId("timeline").namespaceURI, tag), attributes, children);
+const put = (id, ...children) => fill(byId(id), {}, children);
+const tail = (text) => html("div", { class: "tail" }, html("bdi", { dir: "ltr" }, text));
+const row = (cells, tag = "td") => html("tr", {}, cells.map((cell) => html(tag, {}, cell)));
 
-class Device {
-  constructor(facts) {
-    Object.assign(this, facts);
-    const text = atob(facts.buffers);
-    const packed = new Uint8Array(text.length);
-    for (let i = 0; i < text.length; i++) packed[i] = text.charCodeAt(i);
-    this.count = text.length / 20;
-    this.bytes = new Float64Array(packed.buffer, 0, this.count);
-    // Each buffer's first position, the first at which it is gone, and its origin.
-    this.fields = new Uint32Array(packed.buffer, 8 * this.count);
-    // At each position, the buffer that came (from 1) or went (from -1).
-    this.changes = new Int32Array(this.events + 1);
-    for (let i = 0; i < this.count; i++) {
-      this.changes[this.fields[3 * i]] = i + 1;
-      if (this.fields[3 * i + 1] <= this.events) this.changes[this.fields[3 * i + 1]] = -i - 1;
+// One device of one run.
+class View {
+  constructor(facts, run) {
+    Object.assign(this, facts, run.tables, { run, count: facts.buffers.length / 4 });
+    // At each position, the buffer that came (from 1) or went (from -1), and the bytes that were live.
+    this.changes = new Int32Array(this.end + 1);
+    this.totals = new Float64Array(this.end + 1);
+    const { buffers, changes, totals } = this;
+    for (let i = 0, from = 0; i < this.count; i++) {
+      const life = buffers[4 * i + 1];
+      buffers[4 * i] = from += buffers[4 * i];
+      buffers[4 * i + 1] = life ? from + life : this.end + 1;
+      changes[from] = i + 1;
+      if (life) changes[from + life] = -i - 1;
     }
-    this.totals = new Float64Array(this.events + 1);
-    const [live, most] = [new Float64Array(sites.length), new Float64Array(sites.length)];
-    this.walk(0, this.events, (position, site, bytes) => {
-      this.totals[position] = this.totals[position - 1] + bytes;
-      most[site] = Math.max(most[site], (live[site] += bytes));
-    });
-    this.bands = [...most.keys()].filter((site) => most[site]).sort((a, b) => most[b] - most[a]).slice(0, COLOURS.length);
-    this.bandOf = new Uint8Array(sites.length).fill(this.bands.length);
-    this.bands.forEach((site, band) => (this.bandOf[site] = band));
+    this.walk(0, this.end, (origin, bytes, position) => (totals[position] = bytes));
+    for (let position = 1; position <= this.end; position++) totals[position] += totals[position - 1];
   }
 
-  // Tells `visit` of each event after position `from`, up to `to`. One whose buffer was left out changes nothing.
+  // Tells `visit` of each event after position `from`, up to `to`, unless its buffer was left out.
   walk(from, to, visit) {
     for (let position = from + 1; position <= to; position++) {
       const change = this.changes[position];
-      const buffer = Math.abs(change) - 1;
-      if (change) visit(position, siteOf(this.fields[3 * buffer + 2]), Math.sign(change) * this.bytes[buffer]);
-      else visit(position, 0, 0);
+      const at = 4 * (Math.abs(change) - 1);
+      if (change) visit(this.buffers[at + 2], Math.sign(change) * this.buffers[at + 3], position);
     }
   }
 
-  colour(site) {
-    return this.bandOf[site] < this.bands.length ? COLOURS[this.bandOf[site]] : OTHER_COLOUR;
+  groupOf(origin, grouping) {
+    return this.names[this.origins[origin][1 + GROUPINGS.indexOf(grouping)]] || `(no ${grouping})`;
   }
 
-  // Splits the range in up to `most` columns, each at its highest event, so that no peak is lost.
+  // Each group's name, and the most that it ever holds, as a share of the peak.
+  shares(grouping) {
+    const column = 1 + GROUPINGS.indexOf(grouping);
+    const [live, most] = [new Float64Array(this.names.length), new Map()];
+    this.walk(0, this.end, (origin, bytes) => {
+      const name = this.origins[origin][column];
+      if ((live[name] += bytes) > (most.get(name)?.bytes ?? 0)) most.set(name, { origin, bytes: live[name] });
+    });
+    return [...most.values()].map(({ origin, bytes }) => [this.groupOf(origin, grouping), bytes / this.totals[this.peak]]);
+  }
+
+  // Splits a range in up to `most` columns, each at its highest event, so that no peak is lost.
   columns(from, to, most) {
     const count = Math.min(most, to - from + 1);
-    const live = new Float64Array(this.bands.length + 1);
-    let reached = 0;
     return Array.from({ length: count }, (_, column) => {
       const [first, end] = [column, column + 1].map((edge) => from + Math.floor((edge * (to - from + 1)) / count));
       let position = first;
       for (let next = first; next < end; next++) if (this.totals[next] > this.totals[position]) position = next;
-      this.walk(reached, position, (_, site, bytes) => (live[this.bandOf[site]] += bytes));
-      reached = position;
-      return { position, end, live: live.slice() };
+      return { first, end, position };
     });
   }
 
-  // The origins that are live at `position`, largest first.
   liveAt(position) {
-    const sums = new Map();
-    for (let i = 0; i < this.count; i++) {
-      if (this.fields[3 * i] > position || this.fields[3 * i + 1] <= position) continue;
-      const origin = this.fields[3 * i + 2];
-      if (!sums.has(origin)) sums.set(origin, { origin, bytes: 0, count: 0 });
-      const sum = sums.get(origin);
-      sum.bytes += this.bytes[i];
-      sum.count++;
+    const [live, { buffers }] = [[], this];
+    for (let at = 0; at < buffers.length && buffers[at] <= position; at += 4) {
+      if (buffers[at + 1] > position) live.push({ from: buffers[at], to: buffers[at + 1], origin: buffers[at + 2], bytes: buffers[at + 3] });
     }
-    return [...sums.values()].sort((a, b) => b.bytes - a.bytes);
+    return live;
+  }
+
+  // Outermost first. What launched the user's code, such as a notebook, is folded, and so is PyTorch's and Python's own.
+  framesOf(origin) {
+    const frames = [];
+    for (let stack = this.origins[origin][0]; stack; stack = this.stacks[stack][0]) {
+      const [place, name, role] = this.frames[this.stacks[stack][1]];
+      frames.push({ place: this.names[place], name: this.names[name], role });
+    }
+    const firstOwn = frames.reverse().findIndex((frame) => frame.role === "own");
+    const isAllRuntime = frames.every((frame) => frame.role === "runtime");
+    return frames.map((frame, depth) => {
+      const text = [frame.place, frame.name].filter(Boolean).join(" in ");
+      return { ...frame, text, depth, isFolded: depth < firstOwn || (frame.role === "runtime" && !isAllRuntime) };
+    });
+  }
+
+  // The event that leads to a position, by its line if the file has lines.
+  event(position) {
+    const [first, line] = this.lines.findLast(([first]) => first <= position) ?? [];
+    return line ? `line ${number(line + position - first)}` : position <= this.start ? "the start" : `event ${number(position - this.start)}`;
+  }
+
+  describe(position) {
+    const step = this.steps.findLastIndex((start) => start < position) + 1;
+    return this.event(position) + (step && step < this.steps.length ? `, in step ${step}` : "");
   }
 }
+
+const views = runs.flatMap((run) => run.views.map((facts) => new View(facts, run)));
+
+// The names that get a colour. They are the same for every device and run.
+const palettes = {};
+function palette(grouping) {
+  if (!palettes[grouping]) {
+    const ranked = views.flatMap((view) => view.shares(grouping)).sort((a, b) => b[1] - a[1]);
+    palettes[grouping] = [...new Set(ranked.map(([name]) => name))].slice(0, COLOURS.length);
+  }
+  return palettes[grouping];
+}
+
+// All that the reader has chosen. `update` in main.js changes it, and draws the page from it.
+const state = { grouping: GROUPINGS[0], chosen: null, unfolds: false };
+const paint = (name) => {
+  const colour = COLOURS[palette(state.grouping).indexOf(name)];
+  return `--colour: ${colour ?? (name && name === state.chosen ? "var(--accent)" : "var(--other)")}`;
+};
+const swatch = (name) => html("i", { class: "swatch", style: paint(name) });
+const dimmed = (name) => (state.chosen === null || state.chosen === name ? "" : "dim");
+const choose = (name) => update({ chosen: state.chosen === name ? null : name });

@@ -1,76 +1,130 @@
-// One moment: its holders, the stack of the chosen one, and the flame graph.
-const HOLDERS_SHOWN = 15;
+// One moment: its holders, the stacks and buffers of the chosen one, and the flame graph.
+const FIRST_ROWS = { holders: 12, stacks: 6, buffers: 5 };
+const MORE_ROWS = 100;
+const FLAME_ROW_PIXELS = 24;
 
-function showStack(sum, count) {
-  const which = count > 1 ? `The largest of ${count} stacks` : "The stack";
-  document.getElementById("stack-title").textContent = sum ? `${which} of ${sites[siteOf(sum.origin)]}: ${size(sum.bytes)}` : "";
-  const items = (sum ? framesOf(sum.origin) : []).map(({ text, isOwn }) => element("li", text, isOwn ? "own" : "library"));
-  if (sum && !items.length) items.push(element("li", "The recording has no frames for these buffers.", "library"));
-  document.getElementById("stack").replaceChildren(...items);
+// Largest first.
+function grouped(buffers, keyOf) {
+  return largestFirst([...Map.groupBy(buffers, keyOf)].map(([key, members]) => ({ key, members, bytes: total(members) })));
 }
 
-function showHolders(device, live, chosenSite) {
-  const holders = [...Map.groupBy(live, (sum) => siteOf(sum.origin))].map(([site, sums]) => {
-    const add = (field) => sums.reduce((total, sum) => total + sum[field], 0);
-    return { site, sums, bytes: add("bytes"), count: add("count") };
-  });
-  holders.sort((a, b) => b.bytes - a.bytes);
-  const listed = holders.filter((holder, rank) => rank < HOLDERS_SHOWN || holder.site === chosenSite);
-  const rows = listed.map(({ site, sums, bytes, count }) => {
-    const [row, name, swatch] = [element("tr"), element("td", sites[site]), element("span", "", "swatch")];
-    swatch.style.background = device.colour(site);
-    name.prepend(swatch);
-    row.append(element("td", size(bytes)), element("td", `${count}×`), name);
-    row.tabIndex = 0;
-    row.onclick = row.onfocus = () => {
-      rows.forEach((other) => (other.ariaSelected = other === row));
-      showStack(sums[0], sums.length);
-    };
-    return row;
-  });
-  document.getElementById("holders").replaceChildren(...rows);
-  showStack();
-  rows[Math.max(0, listed.findIndex((holder) => holder.site === chosenSite))]?.onclick();
+// The first items of a list and any that must be seen, the rest, and a button that shows more.
+function cut(list, items, mustBeSeen = () => false) {
+  const { true: shown = [], false: rest = [] } = Object.groupBy(items, (item, rank) => rank < state.rows[list] || mustBeSeen(item));
+  const onclick = () => update({ rows: { ...state.rows, [list]: state.rows[list] + MORE_ROWS } });
+  return [shown, rest, html("button", { class: "library", "data-key": list, onclick }, `${counted(rest.length, "other")}…`)];
 }
 
-function flameTree(live, showsRuntime) {
-  const root = { text: "all", bytes: 0, children: new Map() };
-  for (const { origin, bytes } of live) {
-    const all = framesOf(origin).reverse();
-    const kept = all.filter((frame) => showsRuntime || !frame.isRuntime);
+const visibleFrames = (origin) => state.view.framesOf(origin).filter((frame) => state.unfolds || !frame.isFolded);
+
+// A stack that opens to its frames, innermost first.
+function stackDetails(key, origin, summary, isOpenAtFirst) {
+  const items = visibleFrames(origin).reverse().map(({ text, role }) => html("li", { class: role }, text));
+  const folded = state.view.framesOf(origin).length - items.length;
+  const note = folded ? `${counted(folded, "frame")} folded` : !items.length && "The recording has no frames for it.";
+  const onclick = () => state.opened.set(key, !details.open);
+  const list = html("ol", {}, items, note && html("li", { class: "library" }, note));
+  const details = html("details", {}, html("summary", { "data-key": key, onclick }, summary), list);
+  details.open = state.opened.get(key) ?? isOpenAtFirst;
+  return details;
+}
+
+function drawHolders(live) {
+  const { view, grouping, chosen } = state;
+  const [groups, whole] = [grouped(live, ({ origin }) => view.groupOf(origin, grouping)), total(live)];
+  const figures = (members) => [size(total(members)), percent(total(members), whole), number(members.length)];
+  const [shown, rest, more] = cut("holders", groups, ({ key }) => key === chosen);
+  const rows = shown.map(({ key, members }) => {
+    const button = html("button", { "aria-pressed": key === chosen, "data-key": `group ${key}`, onclick: () => choose(key) }, swatch(key), key);
+    return row([button, ...figures(members)]);
+  });
+  const others = rest.length && row([more, ...figures(rest.flatMap(({ members }) => members))]);
+  put("holders", live.length && row([grouping, "size", "share", "buffers"], "th"), rows, others);
+
+  const name = chosen ?? groups[0]?.key;
+  const members = groups.find(({ key }) => key === name)?.members ?? [];
+  put("chosen", members.length ? view.hasFrames && ["Stacks of ", name] : `${name ?? "It"} holds nothing at this moment.`);
+  drawStacks(view.hasFrames ? members : []);
+  drawBuffers(chosen === null ? live : members);
+}
+
+// Each is named by the innermost frame that not all of them have.
+function drawStacks(buffers) {
+  const [shown, rest, more] = cut("stacks", grouped(buffers, ({ origin }) => state.view.origins[origin][0]));
+  const texts = shown.map(({ members }) => visibleFrames(members[0].origin).map(({ text }) => text));
+  const details = shown.map(({ key, members, bytes }, rank) => {
+    const telling = texts[rank].findLast((text) => texts.some((other) => !other.includes(text)));
+    const summary = [html("b", {}, size(bytes)), ` in ${counted(members.length, "buffer")}`, telling && `, through ${telling}`];
+    return stackDetails(`stack ${key}`, members[0].origin, summary, shown.length === 1);
+  });
+  put("stacks", details, rest.length && more);
+}
+
+function drawBuffers(buffers) {
+  const { view, grouping } = state;
+  const [shown, rest, more] = cut("buffers", largestFirst(buffers));
+  const hasHistory = view.end > view.start;
+  const rows = shown.map(({ origin, bytes, from, to }) => {
+    const name = view.groupOf(origin, grouping);
+    return row([[swatch(name), name], size(bytes), ...(hasHistory ? [view.event(from), to > view.end ? "never" : view.event(to)] : [])]);
+  });
+  const head = row(["largest buffers", "size", ...(hasHistory ? ["made", "freed"] : [])], "th");
+  put("buffers", rows.length && head, rows, rest.length && row([more, size(total(rest)), ...(hasHistory ? ["", ""] : [])]));
+}
+
+// A node's `origin` and `depth` name its frame in a way that outlasts a change of moment or of folding.
+function flameTree(live) {
+  const newNode = (frame, origin, parent) => ({ ...frame, origin, parent, bytes: 0, groups: new Set(), children: new Map() });
+  const root = newNode({ text: "all" });
+  for (const { key: origin, bytes } of grouped(live, ({ origin }) => origin)) {
     let node = root;
-    root.bytes += bytes;
-    for (const frame of kept.length ? kept : [{ text: sites[siteOf(origin)] }]) {
-      if (!node.children.has(frame.text)) node.children.set(frame.text, { ...frame, bytes: 0, children: new Map(), parent: node });
-      node = node.children.get(frame.text);
+    for (const frame of [null, ...flamePath(origin)]) {
+      if (frame && !node.children.has(frame.text)) node.children.set(frame.text, newNode(frame, origin, node));
+      if (frame) node = node.children.get(frame.text);
       node.bytes += bytes;
+      node.groups.add(state.view.groupOf(origin, state.grouping));
     }
   }
   return root;
 }
 
-// `focus` and its callers take the whole width.
-function showFlame(focus) {
-  const callers = [];
-  for (let node = focus.parent; node; node = node.parent) callers.unshift(node);
-  const pending = callers.map((node, depth) => ({ node, depth, left: 0, width: 1, isCaller: true }));
-  pending.push({ node: focus, depth: callers.length, left: 0, width: 1 });
-  const boxes = document.createDocumentFragment();
-  let rows = 0;
-  for (const { node, depth, left, width, isCaller } of pending) {
-    const box = element("div", `${size(node.bytes)} ${node.text}`, node.isOwn ? "own" : "");
-    Object.assign(box, { title: box.textContent, onclick: () => showFlame(node) });
-    Object.assign(box.style, { left: `${100 * left}%`, width: `${100 * width}%`, top: `${20 * depth}px` });
-    boxes.append(box);
-    rows = Math.max(rows, depth + 1);
-    let next = left;
-    for (const child of isCaller ? [] : [...node.children.values()].sort((a, b) => b.bytes - a.bytes)) {
-      const share = child.bytes / focus.bytes;
-      if (share >= 0.003) pending.push({ node: child, depth: depth + 1, left: next, width: share });
-      next += share;
-    }
+function flamePath(origin) {
+  const frames = visibleFrames(origin);
+  return frames.length ? frames : [{ text: state.view.groupOf(origin, "holder"), depth: 0 }];
+}
+
+// The frame that was drilled into takes the whole width, and so do its callers.
+function drawFlame(live) {
+  const { drill, chosen } = state;
+  const path = [flameTree(live)];
+  for (const { text, depth } of drill ? flamePath(drill.origin) : []) {
+    if (depth > drill.depth || !path.at(-1).children.has(text)) break;
+    path.push(path.at(-1).children.get(text));
   }
-  const flame = document.getElementById("flame");
-  flame.replaceChildren(boxes);
-  flame.style.height = `${20 * rows}px`;
+  const [focus, pixels] = [path.at(-1), byId("flame").clientWidth];
+  const caption = (node) => `${node.text}: ${size(node.bytes)}, ${percent(node.bytes, path[0].bytes)}`;
+  let rows = 0;
+  const boxes = (node, level, left, width, key) => {
+    const only = node.groups.size === 1 ? [...node.groups][0] : null;
+    const point = () => put("frame", caption(node));
+    const attributes = {
+      class: `${node.role ?? ""} ${chosen === null || node.groups.has(chosen) ? "" : "dim"}`,
+      style: `left: ${100 * left}%; width: ${100 * width}%; top: ${FLAME_ROW_PIXELS * level}px; ${paint(only)}`,
+      "aria-label": caption(node),
+      "data-key": key,
+      onclick: () => update({ drill: node.parent && { origin: node.origin, depth: node.depth }, chosen: only }),
+      onpointerenter: point,
+      onfocus: point,
+    };
+    const label = width * pixels > 28 && [tail(node.place || node.text), node.place && node.name && html("span", {}, node.name), html("span", {}, size(node.bytes))];
+    rows = Math.max(rows, level + 1);
+    let next = left;
+    const children = (path[level + 1] ? [path[level + 1]] : largestFirst(node.children.values())).map((child) => {
+      const share = Math.min(1, child.bytes / focus.bytes);
+      return share * pixels >= 3 && boxes(child, level + 1, (next += share) - share, share, `${level} ${child.origin} ${child.depth}`);
+    });
+    return [html("button", attributes, label), children];
+  };
+  put("flame", boxes(path[0], 0, 0, 1, "all")).style.height = `${FLAME_ROW_PIXELS * rows}px`;
+  put("frame", caption(focus));
 }
