@@ -163,7 +163,7 @@ fn running_out_gives_the_report_the_row_and_the_pictures() {
     assert_eq!(actions[actions.len() - 2], "oom");
     assert_eq!(report["passes"][0]["end_reserved_bytes"], reserved);
     let view = &page["views"][0];
-    assert_eq!(view["replay"], json!({ "room": 80 * MIB, "stop": 2 }));
+    assert_eq!(view["replay"], json!({ "room": ["limit", 80 * MIB], "stop": 2 }));
     assert!(stderr.contains(view["findings"][1]["text"].as_str().unwrap()), "{view}");
 }
 

@@ -152,7 +152,8 @@ fn save(run: &Run<'_>, recording: &Recording, index: i64, verdict: &Verdict, arg
             failure: report::failure(run),
             peak_requested_bytes: run.passes[*pass].peak_requested_bytes,
             peak_reserved_bytes: run.passes[*pass].peak_reserved_bytes,
-            room_bytes: run.limit_bytes.into_iter().chain(run.device.total_global_memory()).min(),
+            limit_bytes: run.limit_bytes,
+            total_bytes: run.device.total_global_memory(),
             steps: *steps,
             reserved: reserved.clone(),
         };

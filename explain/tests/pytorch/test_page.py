@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 MIB = 1 << 20
-HOSTILE = "</script><img src=x onerror=alert(1)><!--"
+HOSTILE = "a</script><img src=x onerror=alert(1)><!--"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 MAIN = ("train.py", 7, "main")
 TORCH = ("/env/site-packages/torch/nn.py", 1, "call")
@@ -254,6 +254,7 @@ def test_one_moment_has_no_dead_controls_and_nothing_has_a_sentence(page, show, 
     block = {"size": MIB, "requested_size": MIB, "state": "active_allocated", "frames": []}
     show("explain", snapshot(segments=[{"device": 0, "address": 0, "total_size": MIB, "blocks": [block]}]))
     assert page.inner_text("#moment") == "1.0 MiB live"
+    assert texts(page, "#figures div")[0] == "Peak ≥ 1.0 MiB"
     assert page.locator(":is(button, input, select, svg):visible").count() == 1
     show("explain", snapshot())
     assert page.inner_text("#headline") == "The recording shows no use of memory."
@@ -272,7 +273,7 @@ def test_a_replay_of_a_job_that_died_has_the_terminals_verdict(page, show, snaps
 
 
 def test_a_csv_has_its_tags_its_lines_and_its_warnings(page, show, tmp_path):
-    rows = ["free,9,64,,", "allocate,1,4096,weights,a.py:1", "", "allocate,2,2048,cache,a.py:1", "free,1,4096,,"]
+    rows = ["free,9,,,", "allocate,1,4096,weights,a.py:1", "", "allocate,2,2048,cache,a.py:1", "free,1,4096,,"]
     (tmp_path / "t.csv").write_text("\n".join(["Action,Pointer,Size,Tag,Location", *rows]))
     printed = show("replay", tmp_path / "t.csv")
     [warning] = re.findall(r"In reading, (.*)\.$", "\n".join(texts(page, "#findings dd")), re.MULTILINE)

@@ -52,7 +52,7 @@ function show(view) {
   byId("to-failure").hidden = !failureOf(view);
   byId("history").hidden = view.end === view.start;
   byId("live").hidden = !view.count;
-  const position = Math.max(view.start, view.replay?.stop ?? view.peak);
+  const position = view.replay?.stop ?? view.peak;
   update({ view, grouping, position, from: view.start, to: view.end, chosen: null, drill: null, rows: FIRST_ROWS, opened: new Map() });
 }
 

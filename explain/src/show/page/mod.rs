@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::findings::Finding;
 use crate::analysis::DeviceExplanation;
-use crate::recording::{Buffer, Recording, Track};
+use crate::recording::{Buffer, Format, Lack, Recording, Track};
 use crate::text::{shown, size};
 use tables::Tables;
 
@@ -33,8 +33,8 @@ pub struct Replayed {
     pub failure: Option<String>,
     pub peak_requested_bytes: u64,
     pub peak_reserved_bytes: u64,
-    /// The limit, or else the device's total.
-    pub room_bytes: Option<u64>,
+    pub limit_bytes: Option<u64>,
+    pub total_bytes: Option<u64>,
     /// How many of the trace's steps were served, and after how many the reserved bytes took each value.
     pub steps: usize,
     pub reserved: Vec<(usize, u64)>,
@@ -61,6 +61,7 @@ struct View {
     start: usize,
     end: usize,
     peak: usize,
+    /// Where each step starts, and where the last one ends.
     steps: Vec<usize>,
     refusal: Option<Value>,
     curves: Vec<Value>,
@@ -71,6 +72,8 @@ struct View {
     /// freed, its origin and its bytes.
     buffers: Vec<u64>,
     omitted: usize,
+    /// How many of the first buffers only stand for a sum, which is all that a profiler knows of earlier ones.
+    summed: usize,
 }
 
 impl Recording {
@@ -132,13 +135,19 @@ impl Recording {
             start: track.earlier_count,
             end: track.events.len(),
             peak: track.peak_position,
-            steps: track.step_marks.clone(),
+            steps: track
+                .step_marks
+                .iter()
+                .copied()
+                .chain(track.step_marks.first().map(|_| track.events.len()))
+                .collect(),
             refusal: (track.last_refusal)
                 .map(|it| json!({ "position": it.position, "bytes": it.bytes, "origin": tables.origin(it.origin) })),
             curves: Vec::from_iter(curve(allocator, "recorded", &track.reserved, track.events.len())),
             replay: None,
             lines: lines.filter(|&(position, line)| position == 1 || track.lines[position - 2] + 1 != line).collect(),
             omitted: track.buffers.len() - kept.len(),
+            summed: if self.format == Format::ProfilerTrace { track.earlier_count } else { 0 },
             buffers,
         }
     }
@@ -152,11 +161,13 @@ impl Replayed {
         let reserved = Vec::from_iter(self.reserved.iter().map(|&(steps, bytes)| (position(steps), bytes)));
         view.curves.extend(curve("reserved by highwater's pool", "pool", &reserved, position(self.steps)));
         let stop = self.failure.as_ref().map(|_| position(self.steps));
-        view.replay = Some(json!({ "room": self.room_bytes, "stop": stop }));
+        let rooms = [Some("limit").zip(self.limit_bytes), Some("device").zip(self.total_bytes)];
+        let room = rooms.into_iter().flatten().min_by_key(|&(_, bytes)| bytes);
+        view.replay = Some(json!({ "room": room, "stop": stop }));
 
         let (headline, caveats) = self.verdict.split_once('\n').unwrap_or((&self.verdict, ""));
         let findings =
-            [("Replay", &*self.setting), ("Stopped", self.failure.as_deref().unwrap_or("")), ("But", caveats)];
+            [("Replay", &*self.setting), ("Stopped", self.failure.as_deref().unwrap_or("")), ("Caveat", caveats)];
         let findings = findings.into_iter().filter(|(_, text)| !text.is_empty());
         let findings = findings.map(|(heading, text)| Finding { heading, text: text.to_owned() });
         let (requested, reserved) = (self.peak_requested_bytes, self.peak_reserved_bytes);
@@ -164,13 +175,19 @@ impl Replayed {
         let ratio = format!("{:.3}×", reserved as f64 / requested as f64);
         figures.extend((requested > 0).then_some(("reserved ÷ requested", ratio)));
         let (headline, findings) = (headline.to_owned(), findings.chain(device.causes()).collect());
-        View { headline, has_failed: stop.is_some(), figures, findings, ..view }
+        // A replay allocates the buffers from before the recording too, and may stop among them.
+        View { headline, start: 0, has_failed: stop.is_some(), figures, findings, ..view }
     }
 }
 
 fn figures(device: &DeviceExplanation) -> Vec<(&'static str, String)> {
     let known = device.figures().into_iter().filter_map(|(name, bytes, _)| Some((name, bytes.filter(|&it| it > 0)?)));
-    let bound = |name| if device.is_lower_bound && name == "smallest limit" { "≥ " } else { "" };
+    let lacks_a_peak = device.lacks.iter().any(|lack| !matches!(lack, Lack::End | Lack::Stacks));
+    let bound = |name| match name {
+        "peak" if lacks_a_peak => "≥ ",
+        "smallest limit" if device.is_lower_bound => "≥ ",
+        _ => "",
+    };
     known.map(|(name, bytes)| (name, format!("{}{}", bound(name), size(bytes)))).collect()
 }
 

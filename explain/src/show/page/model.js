@@ -43,7 +43,7 @@ const row = (cells, tag = "td") => html("tr", {}, cells.map((cell) => html(tag, 
 // One device of one run.
 class View {
   constructor(facts, run) {
-    Object.assign(this, facts, run.tables, { run, count: facts.buffers.length / 4 });
+    Object.assign(this, facts, run.tables, { run, groupsBy: {}, count: facts.buffers.length / 4 });
     // At each position, the buffer that came (from 1) or went (from -1), and the bytes that were live.
     this.changes = new Int32Array(this.end + 1);
     this.totals = new Float64Array(this.end + 1);
@@ -72,15 +72,20 @@ class View {
     return this.names[this.origins[origin][1 + GROUPINGS.indexOf(grouping)]] || `(no ${grouping})`;
   }
 
-  // Each group's name, and the most that it ever holds, as a share of the peak.
-  shares(grouping) {
-    const column = 1 + GROUPINGS.indexOf(grouping);
-    const [live, most] = [new Float64Array(this.names.length), new Map()];
-    this.walk(0, this.end, (origin, bytes) => {
-      const name = this.origins[origin][column];
-      if ((live[name] += bytes) > (most.get(name)?.bytes ?? 0)) most.set(name, { origin, bytes: live[name] });
+  // By name, the `most` that each group ever holds, and its `area` on the timeline.
+  groups(grouping) {
+    if (this.groupsBy[grouping]) return this.groupsBy[grouping];
+    const groups = (this.groupsBy[grouping] = new Map());
+    const ofOrigin = this.origins.map((_, origin) => {
+      const name = this.groupOf(origin, grouping);
+      return groups.get(name) ?? groups.set(name, { name, live: 0, most: 0, area: 0 }).get(name);
     });
-    return [...most.values()].map(({ origin, bytes }) => [this.groupOf(origin, grouping), bytes / this.totals[this.peak]]);
+    this.walk(0, this.end, (origin, bytes, position) => {
+      const group = ofOrigin[origin];
+      group.most = Math.max(group.most, (group.live += bytes));
+      group.area += bytes * (this.end + 1 - position);
+    });
+    return groups;
   }
 
   // Splits a range in up to `most` columns, each at its highest event, so that no peak is lost.
@@ -135,8 +140,9 @@ const views = runs.flatMap((run) => run.views.map((facts) => new View(facts, run
 const palettes = {};
 function palette(grouping) {
   if (!palettes[grouping]) {
-    const ranked = views.flatMap((view) => view.shares(grouping)).sort((a, b) => b[1] - a[1]);
-    palettes[grouping] = [...new Set(ranked.map(([name]) => name))].slice(0, COLOURS.length);
+    const shares = (view) => [...view.groups(grouping).values()].map(({ name, most }) => ({ name, share: most / view.totals[view.peak] }));
+    const ranked = views.flatMap(shares).filter(({ share }) => share > 0).sort((a, b) => b.share - a.share);
+    palettes[grouping] = [...new Set(ranked.map(({ name }) => name))].slice(0, COLOURS.length);
   }
   return palettes[grouping];
 }

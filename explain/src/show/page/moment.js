@@ -15,6 +15,7 @@ function cut(list, items, mustBeSeen = () => false) {
   return [shown, rest, html("button", { class: "library", "data-key": list, onclick }, `${counted(rest.length, "other")}…`)];
 }
 
+const isSum = (buffer) => buffer.from <= state.view.summed;
 const visibleFrames = (origin) => state.view.framesOf(origin).filter((frame) => state.unfolds || !frame.isFolded);
 
 // A stack that opens to its frames, innermost first.
@@ -32,7 +33,7 @@ function stackDetails(key, origin, summary, isOpenAtFirst) {
 function drawHolders(live) {
   const { view, grouping, chosen } = state;
   const [groups, whole] = [grouped(live, ({ origin }) => view.groupOf(origin, grouping)), total(live)];
-  const figures = (members) => [size(total(members)), percent(total(members), whole), number(members.length)];
+  const figures = (members) => [size(total(members)), percent(total(members), whole), members.some(isSum) ? "" : number(members.length)];
   const [shown, rest, more] = cut("holders", groups, ({ key }) => key === chosen);
   const rows = shown.map(({ key, members }) => {
     const button = html("button", { "aria-pressed": key === chosen, "data-key": `group ${key}`, onclick: () => choose(key) }, swatch(key), key);
@@ -45,16 +46,17 @@ function drawHolders(live) {
   const members = groups.find(({ key }) => key === name)?.members ?? [];
   put("chosen", members.length ? view.hasFrames && ["Stacks of ", name] : `${name ?? "It"} holds nothing at this moment.`);
   drawStacks(view.hasFrames ? members : []);
-  drawBuffers(chosen === null ? live : members);
+  drawBuffers((chosen === null ? live : members).filter((buffer) => !isSum(buffer)));
 }
 
-// Each is named by the innermost frame that not all of them have.
+// Each is named by its innermost frame of those that the fewest others have.
 function drawStacks(buffers) {
   const [shown, rest, more] = cut("stacks", grouped(buffers, ({ origin }) => state.view.origins[origin][0]));
   const texts = shown.map(({ members }) => visibleFrames(members[0].origin).map(({ text }) => text));
+  const uses = Map.groupBy(texts.flatMap((stack) => [...new Set(stack)]), (text) => text);
   const details = shown.map(({ key, members, bytes }, rank) => {
-    const telling = texts[rank].findLast((text) => texts.some((other) => !other.includes(text)));
-    const summary = [html("b", {}, size(bytes)), ` in ${counted(members.length, "buffer")}`, telling && `, through ${telling}`];
+    const telling = shown.length > 1 && texts[rank].toSorted((a, b) => uses.get(b).length - uses.get(a).length).at(-1);
+    const summary = [html("b", {}, size(bytes)), !members.some(isSum) && ` in ${counted(members.length, "buffer")}`, telling && `, through ${telling}`];
     return stackDetails(`stack ${key}`, members[0].origin, summary, shown.length === 1);
   });
   put("stacks", details, rest.length && more);
@@ -116,7 +118,7 @@ function drawFlame(live) {
       onpointerenter: point,
       onfocus: point,
     };
-    const label = width * pixels > 28 && [tail(node.place || node.text), node.place && node.name && html("span", {}, node.name), html("span", {}, size(node.bytes))];
+    const label = width * pixels > 48 && [tail(node.place || node.text), node.place && node.name && html("span", {}, node.name), html("span", {}, size(node.bytes))];
     rows = Math.max(rows, level + 1);
     let next = left;
     const children = (path[level + 1] ? [path[level + 1]] : largestFirst(node.children.values())).map((child) => {

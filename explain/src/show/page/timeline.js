@@ -31,20 +31,20 @@ function twinCurve({ start, end, twin }) {
   return { name: `live in ${twin.run.title}, stretched to fit`, style: "twin", points, end };
 }
 
-// The bands from the bottom, of which the last is null, for all other groups. Each column gets their bytes as `live`.
+// The bands that are in sight, from the bottom. A name of null is all other groups. Each column gets their bytes as `live`.
 function stack(view, columns) {
-  const bands = [...new Set([...palette(state.grouping), state.chosen ?? null, null])];
-  const bandOf = view.origins.map((_, origin) => bands.indexOf(view.groupOf(origin, state.grouping)));
-  const live = bands.map(() => 0);
+  const groups = view.groups(state.grouping);
+  const named = [...new Set([...palette(state.grouping), state.chosen])].flatMap((name) => groups.get(name) ?? []);
+  // What is steadiest lies lowest, so that it does not ride on the rest.
+  const names = named.sort((a, b) => b.area / b.most - a.area / a.most).map(({ name }) => name);
+  const bandOf = view.origins.map((_, origin) => names.indexOf(view.groupOf(origin, state.grouping))).map((band) => (band < 0 ? names.length : band));
+  const live = new Float64Array(names.length + 1);
   columns.forEach((column, index) => {
-    const add = (origin, bytes) => (live[bandOf[origin] < 0 ? bands.length - 1 : bandOf[origin]] += bytes);
-    view.walk(columns[index - 1]?.position ?? 0, column.position, add);
-    column.live = [...live];
+    view.walk(columns[index - 1]?.position ?? 0, column.position, (origin, bytes) => (live[bandOf[origin]] += bytes));
+    column.live = live.slice();
   });
-  // What changes least lies lowest, so that it does not ride on the rest.
-  const motion = (band) => columns.reduce((sum, { live }, index) => sum + Math.abs(live[band] - (columns[index - 1]?.live ?? live)[band]), 0);
-  const present = bands.map((name, band) => ({ name, band, motion: motion(band) / Math.max(...columns.map(({ live }) => live[band])) }));
-  return present.filter(({ motion }) => !isNaN(motion)).sort((a, b) => a.motion - b.motion);
+  const bands = [...names, null].map((name, band) => ({ name, band, bytes: named[band]?.most ?? 0 }));
+  return bands.filter(({ band }) => columns.some(({ live }) => live[band]));
 }
 
 function drawTimeline() {
@@ -55,7 +55,8 @@ function drawTimeline() {
   const bands = stack(view, columns);
   const curves = [...view.curves, ...(view.twin ? [twinCurve(view)] : [])].map((curve) => ({ ...curve, values: sampled(curve, columns) }));
   const highest = Math.max(1, ...columns.map((column) => view.totals[column.position]), ...curves.flatMap((curve) => curve.values));
-  const room = view.replay && (view.replay.stop !== null || view.replay.room <= 1.5 * highest) ? view.replay.room : null;
+  const [roomName, roomBytes] = view.replay?.room ?? [];
+  const room = roomName && (view.has_failed || roomBytes <= 1.5 * highest) ? roomBytes : null;
   const ceiling = 1.02 * Math.max(highest, room);
 
   const x = (position) => left + ((position - from) / (to - from + 1)) * (right - left);
@@ -103,12 +104,12 @@ function drawTimeline() {
     curves.filter(({ style }) => style !== "twin").map(({ values }) => area(values, { class: "idle" })),
     grid, events, layers, steps,
     curves.map(({ values, style }) => svg("path", { d: outline(values), class: `curve ${style}` })),
-    room !== null && [line(left, y(room), right, y(room), "mark failed"), text(`limit ${size(room)}`, left + 56, y(room) + 14, "label failed")],
+    room !== null && [line(left, y(room), right, y(room), "mark failed"), text(`${roomName} ${size(room)}`, left + 64, y(room) + 14, "label failed")],
     failure && mark(failure.position, failure.label, 13, "failed"),
     mark(view.peak, `peak ${size(view.totals[view.peak])}`, 30, ""),
     from <= position && position <= to && [
-      svg("rect", { class: "picked", x: x(position + 0.5) - 1.25, y: top, width: 2.5, height: bottom - top }),
-      svg("circle", { class: "picked", cx: x(position + 0.5), cy: y(view.totals[position]), r: 4.5 }),
+      line(x(position + 0.5), top, x(position + 0.5), bottom, "picked"),
+      svg("circle", { cx: x(position + 0.5), cy: y(view.totals[position]), r: 4.5 }),
     ],
     svg("rect", { id: "cursor", y: top, height: bottom - top }),
   );
@@ -118,7 +119,7 @@ function drawTimeline() {
     if (name === null) return html("span", { class: dimmed(false) }, swatch(name), "others");
     return html("button", { class: dimmed(name), "data-key": `band ${name}`, onclick: () => choose(name) }, swatch(name), tail(name));
   };
-  put("legend", bands.map(entry), curves.map((curve) => html("span", {}, curveName(curve))));
+  put("legend", largestFirst(bands).map(entry), curves.map((curve) => html("span", {}, curveName(curve))));
   put("range", `Events ${number(from - view.start)} to ${number(to - view.start)}.`);
   Object.assign(chart, { ariaValueMin: view.start, ariaValueMax: view.end, ariaValueNow: position, ariaValueText: view.describe(position) });
   byId("zoom-out").ariaDisabled = byId("zoom-all").ariaDisabled = from === view.start && to === view.end;
