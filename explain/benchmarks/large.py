@@ -89,7 +89,7 @@ def seconds_to_open(page: Path) -> float:
         tab = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         start = time.perf_counter()
         tab.goto(page.as_uri())
-        tab.wait_for_selector("#flame div")
+        tab.wait_for_selector("#flame button")
         tab.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
         return time.perf_counter() - start
 

@@ -219,6 +219,11 @@ def test_deep_stacks_are_folded_keep_their_ends_and_can_all_be_listed(page, show
     assert frame(page, "ipykernel").count() == 1
 
 
+def test_the_deepest_stack_is_drawn(page, show, snapshot):
+    show("explain", snapshot([event("alloc", 0, 1, *[MAIN] * 4096)]))
+    assert page.locator("#flame button").count() == 4097
+
+
 @pytest.mark.parametrize("verb", ["explain", "replay", "compare"])
 def test_nothing_is_cut_off_on_a_phone(page, show, snapshot, verb):
     path = snapshot([*dying()[:-1], *(it | {"addr": it["addr"] + 10} for it in deep()), dying()[-1]], training(4))

@@ -12,7 +12,7 @@ function update(changes) {
   byId("calls").hidden = !view.hasFrames || !live.length;
   if (view.end > view.start) drawTimeline();
   drawHolders(live);
-  drawFlame(live);
+  if (view.hasFrames) drawFlame(live);
   if (key) [...document.querySelectorAll("[data-key]")].find((node) => node.dataset.key === key)?.focus({ preventScroll: true });
 }
 
@@ -41,14 +41,13 @@ function show(view) {
   drawFindings(view.findings, [...view.run.notes, ...omitted]);
 
   // A control is shown only where it changes something.
-  const origins = [...view.origins.keys()];
-  const addsNames = (by) => origins.some((origin) => ![`(no ${by})`, view.groupOf(origin, "holder")].includes(view.groupOf(origin, by)));
-  const groupings = GROUPINGS.filter((by) => by === "holder" || addsNames(by));
+  const addsNames = (column) => view.origins.some((names) => view.names[names[column]] && names[column] !== names[1]);
+  const groupings = GROUPINGS.filter((_, index) => index === 0 || addsNames(1 + index));
   const grouping = groupings.includes(state.grouping) ? state.grouping : "holder";
   put("grouping", groupings.map((name) => html("option", {}, name))).value = grouping;
   byId("grouping").parentNode.hidden = groupings.length === 1;
   view.hasFrames = view.stacks.length > 1;
-  byId("unfold").parentNode.hidden = !origins.some((origin) => view.framesOf(origin).some((frame) => frame.isFolded));
+  byId("unfold").parentNode.hidden = !view.hasFrames || !view.origins.some((_, origin) => view.framesOf(origin).some((frame) => frame.isFolded));
   byId("to-failure").hidden = !failureOf(view);
   byId("history").hidden = view.end === view.start;
   byId("live").hidden = !view.count;

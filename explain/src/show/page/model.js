@@ -8,7 +8,8 @@ const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 const powerOf = (bytes) => Math.max(0, UNITS.findLastIndex((_, power) => bytes >= 1024 ** power));
 const number = (value) => value.toLocaleString("en-US");
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
-const total = (items, field = "bytes") => items.reduce((sum, item) => sum + item[field], 0);
+const total = (items) => items.reduce((sum, { bytes }) => sum + bytes, 0);
+const countOf = (sums) => sums.reduce((count, { places }) => count + places.length, 0);
 const largestFirst = (items) => [...items].sort((a, b) => b.bytes - a.bytes);
 const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 
@@ -99,12 +100,31 @@ class View {
     });
   }
 
+  // The sums of the buffers that are live at a position, by origin. `places` are where those are in `buffers`.
   liveAt(position) {
-    const [live, { buffers }] = [[], this];
+    const [sums, { buffers }] = [new Map(), this];
     for (let at = 0; at < buffers.length && buffers[at] <= position; at += 4) {
-      if (buffers[at + 1] > position) live.push({ from: buffers[at], to: buffers[at + 1], origin: buffers[at + 2], bytes: buffers[at + 3] });
+      if (buffers[at + 1] <= position) continue;
+      const origin = buffers[at + 2];
+      const sum = sums.get(origin) ?? sums.set(origin, { origin, bytes: 0, places: [] }).get(origin);
+      sum.bytes += buffers[at + 3];
+      if (buffers[at] > this.summed) sum.places.push(at);
     }
-    return live;
+    return largestFirst(sums.values());
+  }
+
+  // Of the buffers in those sums.
+  largest(sums, count) {
+    const [found, { buffers }] = [[], this];
+    for (const { origin, places } of sums) {
+      for (const at of places) {
+        if (found.length === count && buffers[at + 3] <= found.at(-1).bytes) continue;
+        const buffer = { origin, from: buffers[at], to: buffers[at + 1], bytes: buffers[at + 3] };
+        found.splice(found.findLastIndex(({ bytes }) => bytes >= buffer.bytes) + 1, 0, buffer);
+        found.length = Math.min(found.length, count);
+      }
+    }
+    return found;
   }
 
   // Outermost first. What launched the user's code, such as a notebook, is folded, and so is PyTorch's and Python's own.
