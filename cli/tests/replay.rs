@@ -55,7 +55,7 @@ impl Folder {
     /// The text of `out.html`, and the data of its run.
     fn page(&self) -> (String, Value) {
         let page = fs::read_to_string(self.0.join("out.html")).unwrap();
-        let data = page.split_once("id=\"data\">").unwrap().1.split_once("</script").unwrap().0;
+        let data = page.split_once("application/json\">").unwrap().1.split_once("</script").unwrap().0;
         (page.clone(), serde_json::from_str::<Value>(data).unwrap()[0][0].take())
     }
 
