@@ -17,6 +17,7 @@ pub use failure::{Cause, Failure};
 pub use growth::Growth;
 pub(crate) use growth::Kind as GrowthKind;
 pub use holders::{Holder, Share};
+pub(crate) use steps::find as step_bounds;
 pub(crate) use trend::Rounds;
 pub use trend::Trend;
 

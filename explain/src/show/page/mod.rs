@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::findings::Finding;
-use crate::analysis::DeviceExplanation;
+use crate::analysis::{DeviceExplanation, step_bounds};
 use crate::recording::{Buffer, Format, Lack, Recording, Track};
 use crate::text::{shown, size};
 use tables::Tables;
@@ -135,12 +135,7 @@ impl Recording {
             start: track.earlier_count,
             end: track.events.len(),
             peak: track.peak_position,
-            steps: track
-                .step_marks
-                .iter()
-                .copied()
-                .chain(track.step_marks.first().map(|_| track.events.len()))
-                .collect(),
+            steps: step_bounds(self, track),
             refusal: (track.last_refusal)
                 .map(|it| json!({ "position": it.position, "bytes": it.bytes, "origin": tables.origin(it.origin) })),
             curves: Vec::from_iter(curve(allocator, "recorded", &track.reserved, track.events.len())),
