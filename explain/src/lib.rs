@@ -24,7 +24,7 @@ mod show;
 mod text;
 
 pub use analysis::{Cause, DeviceExplanation, Explanation, Failure, Growth, Holder, Share, Trend};
-pub use cards::Card;
+pub use cards::{Card, Maker};
 pub use error::Error;
 pub use output::Output;
 pub use recording::{Lack, Recording};

@@ -36,7 +36,7 @@ fn each_cause_is_told_from_the_others() {
 fn a_job_that_died_gets_a_lower_bound_with_its_last_request() {
     let explanation = explain(&failed(&[(78, 0, 0)], 77, MIB).pickle());
     let device = &explanation.devices[0];
-    assert_eq!((device.smallest_limit_bytes, device.cards[0]), (Some(81 * GIB), "h200"));
+    assert_eq!((device.smallest_limit_bytes, device.cards[0]), (Some(81 * GIB), "rtxpro6000"));
     assert!(explanation.to_string().contains("lower bound"));
 }
 
@@ -47,7 +47,7 @@ fn a_card_fits_only_with_room_for_the_context() {
         job.alloc(bytes, "");
         job.explain().cards[0]
     };
-    assert_eq!([14 * GIB, 14 * GIB + 300 * MIB].map(first_card), ["t4", "l4"]);
+    assert_eq!([14 * GIB, 14 * GIB + 300 * MIB].map(first_card), ["t4", "rtx5070ti"]);
 }
 
 #[test]

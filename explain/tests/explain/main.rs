@@ -1,6 +1,7 @@
 //! Recordings that are laid out as PyTorch writes them. `tests/pytorch` has those that PyTorch itself writes.
 #![allow(clippy::unwrap_used, reason = "clippy does not know that the helpers are tests")]
 
+mod cards;
 mod comparing;
 mod failures;
 mod growth;
