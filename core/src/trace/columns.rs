@@ -98,7 +98,7 @@ impl Columns {
             return Err("a quote is never closed".to_owned());
         }
         let Some(action) = Action::of(cell(self.action)) else { return self.parse_other(rows) };
-        let text = |index: Option<usize>| index.map_or(&[][..], |index| rows.cell(index));
+        let text = |index: Option<usize>| index.map_or(&[][..], |index| unspaced(rows.cell(index)));
         let stream = match text(self.stream).trim_ascii() {
             [] => Ok(0),
             text => handle("stream", text),
@@ -147,6 +147,14 @@ impl Columns {
 
 fn is(cell: &[u8], word: &str) -> bool {
     cell.eq_ignore_ascii_case(word.as_bytes())
+}
+
+/// Without the space after the comma, behind which the parser takes quotes for text. A recorder guards a tag's own space.
+fn unspaced(cell: &[u8]) -> &[u8] {
+    match cell.trim_ascii_start() {
+        [b'"', inner @ .., b'"'] if !cell.starts_with(b"\"") => inner,
+        text => text,
+    }
 }
 
 fn number(digits: &[u8], radix: u32) -> Option<u64> {

@@ -52,6 +52,8 @@ fn what_spreadsheets_save_reads_the_same() {
         PLAIN.to_owned(),
         format!("\u{feff}{}", PLAIN.replace('\n', "\r\n")),
         PLAIN.replace('\n', "\r"),
+        PLAIN.replace(',', ", "),
+        PLAIN.replace(',', ", ").replace('é', "\"é\""),
         PLAIN.replace(',', "\t").replace("0xa,", "0XA,"),
         format!("sep=;\n{}", PLAIN.replace(',', ";").replace("00;", "00,00;")),
         format!("My trace,,,,\n\n{PLAIN},,,,\n\n"),
