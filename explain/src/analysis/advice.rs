@@ -2,8 +2,8 @@
 
 use super::growth::Kind;
 use super::holders::Live;
-use super::{Cause, DeviceExplanation, Failure, Growth};
-use crate::recording::{Phase, Recording, Track, UNKNOWN};
+use super::{Cause, DeviceExplanation, Failure, Growth, logged};
+use crate::recording::{Format, Lack, Phase, Recording, Track, UNKNOWN};
 use crate::text::{percent, shown, size};
 
 pub fn of(recording: &Recording, track: &Track, device: &DeviceExplanation) -> Vec<String> {
@@ -18,14 +18,18 @@ pub fn of(recording: &Recording, track: &Track, device: &DeviceExplanation) -> V
         Cause::OtherStreams => Some("Allocate on one stream, and give the others its tensors with record_stream."),
         Cause::PrivatePools => Some("Capture fewer CUDA graphs, or let them share one pool."),
         Cause::Fragmentation if is_pytorch && recording.has_expandable_segments != Some(true) => {
-            Some("Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, which joins idle memory.")
+            let usual = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, which joins idle memory.";
+            recording.fragmentation_cure.or(Some(usual))
         }
         _ => None,
     };
     advice.extend(cure.map(str::to_owned));
     // Where most is live, any other cure only puts the failure off, and a leak's cure is the one that counts.
     let is_mostly_live = failure.live_bytes > failure.reserved_bytes.unwrap_or(0) / 10 * 9;
-    if (cure.is_none() || is_mostly_live) && failure.piled_bytes < failure.live_bytes / 4 {
+    if (cure.is_none() || is_mostly_live) && recording.format == Format::Log {
+        let knows_live_bytes = !track.lacks.contains(&Lack::EarlierBuffers);
+        advice.extend(logged::use_less(failure, recording.origins.phase(refusal.origin), knows_live_bytes));
+    } else if (cure.is_none() || is_mostly_live) && failure.piled_bytes < failure.live_bytes / 4 {
         advice.extend(use_less(recording, &Live::at(recording, track, refusal.position), failure));
         advice.extend(share_out(recording, track, failure));
     }

@@ -92,8 +92,14 @@ impl Failure {
         let cause = match cause(&refusal, live_bytes, total_bytes) {
             // The CPU's allocator keeps nothing idle.
             _ if track.is_cpu() && recording.format == Format::ProfilerTrace => Cause::LiveBytes,
+            Cause::Unknown if total_bytes.is_some_and(|total| live_bytes.saturating_add(refusal.bytes) > total) => {
+                Cause::LiveBytes
+            }
             // Joining the idle memory would only have put the failure off.
             Cause::Fragmentation if piled_bytes > idle_bytes => Cause::LiveBytes,
+            Cause::Fragmentation if others_bytes(&refusal, track) > idle_bytes.max(live_bytes / 10) => {
+                Cause::OtherProcesses
+            }
             cause => cause,
         };
         Some(Self {
@@ -108,7 +114,7 @@ impl Failure {
             holders: live.holders(),
             label: origins.label(site),
             via: origins.via(refusal.origin).map(|via| origins.describe(via)),
-            largest_idle_bytes: refusal.idle.map(|idle| idle.largest_bytes),
+            largest_idle_bytes: refusal.idle.filter(|_| recording.format != Format::Log).map(|idle| idle.largest_bytes),
             total_bytes,
             piled_bytes,
             others_bytes: refusal.others_bytes,
@@ -122,6 +128,15 @@ impl Failure {
         // Drivers differ a little in the total that they report.
         self.total_bytes.filter(|_| was_the_card).map(|total| total.saturating_add(total / 64))
     }
+}
+
+/// The least that other processes held, where the file says so, or has the card's total and what was free.
+fn others_bytes(refusal: &Refusal, track: &Track) -> u64 {
+    let outside = || {
+        let (total, reach) = (track.total_bytes?, refusal.reserved_bytes?.saturating_add(refusal.device_free_bytes?));
+        total.checked_sub(reach.saturating_add(OWN_OVERHEAD_BYTES + total / 64))
+    };
+    refusal.others_bytes.or_else(outside).unwrap_or(0)
 }
 
 fn cause(refusal: &Refusal, live_bytes: u64, total_bytes: Option<u64>) -> Cause {

@@ -60,6 +60,7 @@ fn note(recording: &Recording, lack: Lack) -> Option<String> {
     let overflowed =
         "its oldest events are gone, so the job's peak may have been among them. Record with a larger max_entries.";
     Some(match (lack, recording.format) {
+        (_, Format::Log) => return None,
         (Lack::History, Format::TorchSnapshot) => {
             format!("The snapshot has no history, so it shows only the moment when it was taken. To record one, call {RECORD} before the work.")
         }

@@ -6,6 +6,7 @@ mod growth;
 mod holders;
 mod lacks;
 mod limit;
+mod logged;
 mod loops;
 mod steps;
 mod trend;
@@ -85,6 +86,8 @@ pub struct DeviceExplanation {
     #[serde(skip)]
     pub(crate) kind: Kind,
     #[serde(skip)]
+    pub(crate) is_logged: bool,
+    #[serde(skip)]
     pub(crate) rounds: Rounds,
     /// What piles up in a steady job, too slowly to matter.
     #[serde(skip)]
@@ -147,6 +150,7 @@ impl Recording {
             failure,
             advice: Vec::new(),
             kind: track.kind,
+            is_logged: self.format == Format::Log,
             slight: gains_if(Trend::Steady),
             rounds,
         }

@@ -47,6 +47,8 @@ pub struct Recording {
     pub(crate) notes: Vec<String>,
     /// Whether PyTorch's option of that name was on, if the file says.
     pub(crate) has_expandable_segments: Option<bool>,
+    /// What to set against fragmentation, where that option is not the cure as it stands.
+    pub(crate) fragmentation_cure: Option<&'static str>,
     pub(crate) explanation: std::sync::OnceLock<crate::analysis::Explanation>,
 }
 
@@ -65,6 +67,7 @@ impl Recording {
             warnings: Vec::new(),
             notes: Vec::new(),
             has_expandable_segments: None,
+            fragmentation_cure: None,
             explanation: Default::default(),
         }
     }

@@ -28,6 +28,9 @@ impl DeviceExplanation {
     }
 
     pub(crate) fn headline(&self) -> String {
+        if let Some(headline) = self.logged_headline().filter(|_| self.is_logged) {
+            return headline;
+        }
         let (title, peak) = (self.title(), size(self.peak_requested_bytes));
         let lacks_a_peak = self.lacks.iter().any(|lack| matches!(lack, Lack::OldestEvents | Lack::EarlierBuffers));
         let more = if lacks_a_peak { " or more" } else { "" };
@@ -49,10 +52,8 @@ impl DeviceExplanation {
             0 => String::new(),
             bytes => format!(" Of the live buffers, {} had piled up from step to step.", size(bytes)),
         };
-        vec![
-            Finding { heading: "Request", text: request(failure) },
-            Finding { heading: "Why", text: why(failure) + &piled },
-        ]
+        let why = self.logged_why(failure).filter(|_| self.is_logged).unwrap_or_else(|| why(failure));
+        vec![Finding { heading: "Request", text: request(failure) }, Finding { heading: "Why", text: why + &piled }]
     }
 
     /// What comes after them: the trend, what would fit, and what to change.
@@ -60,7 +61,8 @@ impl DeviceExplanation {
         let headings = ["Change"].into_iter().chain(std::iter::repeat(""));
         let advice = self.advice.iter().zip(headings).map(|(text, heading)| Finding { heading, text: text.clone() });
         let fit = Finding { heading: if self.is_lower_bound { "Needs" } else { "Fits" }, text: self.fit(format) };
-        (self.events > 0).then(|| self.trend()).into_iter().chain([fit]).chain(advice).collect()
+        let fit = Some(fit).filter(|_| !(self.is_logged && self.lacks_live_bytes()));
+        (self.events > 0).then(|| self.trend()).into_iter().chain(fit).chain(advice).collect()
     }
 
     fn trend(&self) -> Finding {
@@ -120,6 +122,9 @@ impl DeviceExplanation {
             (cards, _) if self.is_lower_bound => format!(" With a context, it may fit {} or larger.", cards.join(", ")),
             (cards, _) => format!(" With a context, that fits {} or larger.", cards.join(", ")),
         };
+        if self.is_logged {
+            return self.logged_need(&cards);
+        }
         let why = match self.lacks.iter().find(|&&lack| lack != Lack::Stacks) {
             _ if self.fatal_failure().is_some() => "since the job died early",
             Some(Lack::History) => "from one moment",

@@ -2,6 +2,7 @@
 
 mod compare;
 mod findings;
+mod logged;
 mod page;
 mod report;
 

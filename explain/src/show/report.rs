@@ -23,7 +23,12 @@ impl fmt::Display for Explanation {
         });
         devices.sort_by_key(|device| device.failure.is_none());
         let has_failed = devices.iter().any(|device| device.fatal_failure().is_some());
-        let mut sections = Vec::from_iter(devices.iter().map(|device| {
+        let mut sections = Vec::from_iter(devices.iter().enumerate().map(|(place, device)| {
+            // The ranks of one job mostly fail alike.
+            if device.is_logged && device.failure.is_some() && place > 0 && device.advice == devices[0].advice {
+                let causes = device.causes().into_iter().map(|it| format!("\n{}", labelled(it.heading, &it.text)));
+                return device.headline() + &String::from_iter(causes);
+            }
             let is_bystander = device.failure.is_none() && (has_failed || device.index < 0 && devices.len() > 1);
             Section { device, format: self.format, is_bystander }.to_string()
         }));
@@ -44,7 +49,11 @@ fn wrapped(text: &str, first: &str, later: &str) -> String {
 }
 
 fn paragraph(f: &mut Formatter<'_>, heading: &str, text: &str) -> fmt::Result {
-    write!(f, "\n{}", wrapped(text, &format!("  {heading:9}"), &" ".repeat(11)))
+    write!(f, "\n{}", labelled(heading, text))
+}
+
+fn labelled(heading: &str, text: &str) -> String {
+    wrapped(text, &format!("  {heading:9}"), &" ".repeat(11))
 }
 
 impl DeviceExplanation {
@@ -67,7 +76,9 @@ impl fmt::Display for Section<'_> {
         };
         f.write_str(&device.headline())?;
         rows(f, device.causes())?;
-        self.holders(f)?;
+        if !device.is_logged {
+            self.holders(f)?;
+        }
         if !self.is_bystander {
             self.shares(f)?;
         }
