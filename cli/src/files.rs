@@ -30,8 +30,11 @@ pub fn write(kind: Output, path: &Path, write: impl FnOnce(&mut dyn Write) -> io
     kind.write(path, write).with_context(|| format!("could not write {}", shown(path)))
 }
 
-/// Reads a recording, under a progress bar if it is large.
+/// Reads a recording, under a progress bar if it is large. `-` is standard input.
 pub fn read(path: &Path) -> anyhow::Result<Recording> {
+    if path == "-" {
+        return Recording::read(io::stdin().lock()).context("standard input");
+    }
     let attempt = || {
         let file = File::open(path)?;
         let bar = progress::bar("reading", file.metadata()?.len(), 8 << 20);

@@ -12,9 +12,18 @@ pub enum Error {
     #[error(transparent)]
     Io(#[from] io::Error),
     /// It is some other kind of file, such as a checkpoint.
-    #[error("this is {0}, and not a memory snapshot, a profiler trace or a CSV trace")]
+    #[error("this is {0}, and not a memory snapshot, a profiler trace, a CSV trace or a log")]
     #[non_exhaustive]
     NotARecording(String),
+    /// It may come from the job, but does not show enough of its memory.
+    #[error("this is {what}: {cure}")]
+    #[non_exhaustive]
+    TooLittle {
+        /// What it is.
+        what: &'static str,
+        /// What to record instead.
+        cure: &'static str,
+    },
     /// It is cut short, or breaks its format.
     #[error("{0}")]
     #[non_exhaustive]

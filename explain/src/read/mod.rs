@@ -1,28 +1,29 @@
-//! Telling the formats apart by their first bytes, and unpacking.
+//! Reading a file of any format, whatever its name.
 
 mod csv;
+mod log;
 mod pickle;
 mod profiler;
 mod snapshot;
+mod sniff;
+mod unpack;
 
 use std::cell::Cell;
 use std::io::{self, Cursor, Read};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use flate2::read::MultiGzDecoder;
 use highwater_core::history::Snapshot;
 use highwater_core::trace::Trace;
+use sniff::Text;
 
 use crate::error::{Error, Result};
 use crate::recording::{Recording, Track};
 
-/// Real recordings unpack to 10 to 100 times their size, and gzip can reach 1,030.
-const MAX_UNPACKING_RATIO: u64 = 500;
-const FREELY_UNPACKED_BYTES: u64 = 64 << 20;
-const SNIFFED_BYTES: u64 = 512;
+const MAGIC_BYTES: usize = 16;
 
 impl Recording {
-    /// Reads a snapshot, a profiler trace or a CSV trace, gzipped or not, whatever its name. It buffers `input`.
+    /// Reads a snapshot or PyTorch's plot of one, a profiler trace, a CSV trace, or a log with PyTorch's out-of-memory
+    /// message or `memory_summary()`. It may be packed with gzip or Zstandard. It buffers `input`.
     ///
     /// A pickle is only ever data: one that names a class or a function is refused. The [crate's page](crate) has
     /// an example.
@@ -32,14 +33,8 @@ impl Recording {
     /// A failure of `input`, another kind of file, a damaged one, or one that passes a limit.
     pub fn read(input: impl Read) -> Result<Self> {
         let file_bytes = Cell::new(0);
-        let (start, mut input) = peek(Counted { input, bytes: &file_bytes })?;
-        if !start.starts_with(&[0x1f, 0x8b]) {
-            return read_unpacked(&mut input, &file_bytes);
-        }
-        read_unpacked(
-            &mut Unpacked { input: MultiGzDecoder::new(input), bytes: 0, file_bytes: &file_bytes },
-            &file_bytes,
-        )
+        let (start, input) = peek(Counted { input, bytes: &file_bytes }, MAGIC_BYTES)?;
+        read_unpacked(&mut unpack::unpacked(&start, input, &file_bytes), &file_bytes)
     }
 
     /// What a history of this program holds.
@@ -72,41 +67,52 @@ impl Recording {
 }
 
 fn read_unpacked(input: &mut dyn Read, file_bytes: &Cell<u64>) -> Result<Recording> {
-    let (start, mut input) = peek(input)?;
-    if let Some(what) = other_kind(&start) {
+    let (start, mut input) = peek(input, MAGIC_BYTES)?;
+    if let Some(what) = sniff::binary(&start) {
         return Err(Error::NotARecording(what.to_owned()));
     }
     if start.starts_with(&[0x80]) {
         return snapshot::convert(&pickle::load(&mut input, file_bytes)?);
     }
-    let (start, mut input) = peek(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input))?;
-    let is_json = match start.trim_ascii_start() {
-        // A log's messages may start with `[info]`.
-        [b'[', rest @ ..] => matches!(rest.trim_ascii_start(), [] | [b'{' | b']', ..]),
-        text => text.starts_with(b"{"),
-    };
-    if is_json { profiler::read(&mut input) } else { csv::convert(&Trace::read(input)?) }
-}
-
-/// Files that are easily given by mistake.
-fn other_kind(start: &[u8]) -> Option<&'static str> {
-    Some(match start {
-        [b'P', b'K', 3, 4, ..] => "a zip archive, such as a checkpoint from torch.save",
-        [0x80, _, 0x8a, 10, 0x6c, 0xfc, 0x9c, 0x46, ..] => "a checkpoint from torch.save",
-        [_, _, _, _, 0, 0, 0, 0, b'{', b'"', ..] => "a model's weights in safetensors",
-        [b'G', b'G', b'U', b'F', _, 0, ..] => "a model's weights in GGUF",
-        _ if start.starts_with(b"version https://git-lfs") => "a Git LFS pointer (run git lfs pull)",
-        _ if start.starts_with(b"<!DOCTYPE html") => "a web page",
-        [b'(', b'd' | b'l', b'p', b'0', b'\n', ..] | [b'}' | b']', b'q', 0 | 1, ..] => "a pickle of protocol 0 or 1",
-        _ => return None,
-    })
+    let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input);
+    let (start, mut input) = peek(text, sniff::TEXT_BYTES)?;
+    match sniff::text(&start) {
+        Text::Trace => profiler::read(&mut input),
+        Text::Csv => csv::convert(&Trace::read(input)?),
+        Text::Plot(offset) => {
+            input.read_exact(&mut vec![0; offset])?;
+            let quoted = Quoted { input: io::BufReader::new(input), has_ended: false };
+            let mut pickle = base64::read::DecoderReader::new(quoted, &base64::prelude::BASE64_STANDARD);
+            let explained = |error| match error {
+                Error::Io(error) => Error::Damaged(format!("the plot's snapshot is cut short or damaged: {error}")),
+                error => error,
+            };
+            snapshot::convert(&pickle::load(&mut pickle, file_bytes).map_err(explained)?)
+        }
+        Text::Other => log::read(&mut input)?.ok_or_else(|| sniff::refusal(&start)),
+    }
 }
 
 /// The first bytes, and a reader that still gives them.
-fn peek(mut input: impl Read) -> io::Result<(Vec<u8>, impl Read)> {
+fn peek(mut input: impl Read, count: usize) -> io::Result<(Vec<u8>, impl Read)> {
     let mut start = Vec::new();
-    (&mut input).take(SNIFFED_BYTES).read_to_end(&mut start)?;
+    (&mut input).take(count as u64).read_to_end(&mut start)?;
     Ok((start.clone(), Cursor::new(start).chain(input)))
+}
+
+/// What comes before the next quote.
+struct Quoted<R> {
+    input: R,
+    has_ended: bool,
+}
+
+impl<R: Read> Read for Quoted<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = if self.has_ended { 0 } else { self.input.read(buffer)? };
+        let end = buffer[..count].iter().position(|&byte| byte == b'"');
+        self.has_ended |= end.is_some();
+        Ok(end.unwrap_or(count))
+    }
 }
 
 struct Counted<'a, R> {
@@ -118,27 +124,6 @@ impl<R: Read> Read for Counted<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.input.read(buffer)?;
         self.bytes.set(self.bytes.get() + count as u64);
-        Ok(count)
-    }
-}
-
-struct Unpacked<'a, R> {
-    input: MultiGzDecoder<R>,
-    bytes: u64,
-    file_bytes: &'a Cell<u64>,
-}
-
-impl<R: Read> Read for Unpacked<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let explained =
-            |error: io::Error| io::Error::new(error.kind(), format!("the gzip is cut short or damaged: {error}"));
-        let count = self.input.read(buffer).map_err(explained)?;
-        self.bytes += count as u64;
-        if self.bytes > FREELY_UNPACKED_BYTES + MAX_UNPACKING_RATIO * self.file_bytes.get() {
-            return Err(io::Error::other(format!(
-                "the gzip expands to over {MAX_UNPACKING_RATIO} times its size: if you trust it, unpack it first"
-            )));
-        }
         Ok(count)
     }
 }

@@ -5,6 +5,7 @@ mod cards;
 mod comparing;
 mod failures;
 mod growth;
+mod logs;
 mod profiler;
 mod refusals;
 mod snapshots;

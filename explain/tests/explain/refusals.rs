@@ -35,9 +35,49 @@ fn another_kind_of_file_is_named() {
 }
 
 #[test]
+fn what_shows_too_little_is_named_with_what_to_record() {
+    let timeline = "the profiler's memory timeline: save the same profile with export_chrome_trace";
+    let cases = [
+        ("[[17, 18], [[0, 0], [0, 4096]]]", timeline),
+        ("[[-1, 1, 4096, 7], [18, 4, -4096, 7]]", timeline),
+        ("[[], []]", timeline),
+        ("<html>\n<head><title>GPU Memory Timeline HTML</title></head>", timeline),
+        ("[  41][10:00:00:000001][info  ] ----- RMM LOG BEGIN [PTDS DISABLED] -----\n", "rmm.enable_logging"),
+        ("epoch 1, \"loss 0.5\nstate, action, reward\n", "text with no out-of-memory message"),
+        ("{'loss': 0.5}\n", "text with no out-of-memory message"),
+        ("", "the file is empty"),
+    ];
+    for (file, expected) in cases {
+        assert!(refusal(file.as_bytes()).contains(expected), "{}", refusal(file.as_bytes()));
+    }
+}
+
+#[test]
+fn a_damaged_csv_still_gets_its_own_error() {
+    let cases = [
+        ("allocate,0x1,4096\nfree,0x1,4096\n", "line 1: there is no header"),
+        ("Action,Size\nallocate,4096\n", "line 1: the header has no Pointer"),
+        ("Action,Pointer\n", "line 1: the header has no Size"),
+        ("title\n\"Action\";\"Pointer\";\"Size\"\nallocate;0x1;much\n", "line 3: \"much\" is no size"),
+    ];
+    for (file, expected) in cases {
+        assert!(refusal(file.as_bytes()).contains(expected), "{}", refusal(file.as_bytes()));
+    }
+}
+
+#[test]
+fn pytorchs_plot_is_read_as_its_snapshot() {
+    let files = json!([{ "name": "snapshot.pickle", "base64": "@" }]).to_string().replace("\":", "\": ");
+    let files = files.replace('@', &base64::Engine::encode(&base64::prelude::BASE64_STANDARD, snapshot()));
+    let page = format!("\n<!DOCTYPE html>\n<html><script>\nconst local_files = {files}\n</script>");
+    assert_eq!(explain(page.as_bytes()).to_json(), explain(&snapshot()).to_json());
+    assert!(refusal(&page.as_bytes()[..page.len() / 2]).contains("cut short"));
+}
+
+#[test]
 fn a_file_that_is_cut_anywhere_says_so() {
-    for whole in [snapshot(), profiler::sample(), gzipped(&snapshot())] {
-        for len in 2..whole.len() - 8 {
+    for whole in [snapshot(), profiler::sample(), gzipped(&snapshot()), profiler::zstd(&snapshot())] {
+        for len in 4..whole.len() - 8 {
             assert!(refusal(&whole[..len]).contains("cut short"), "at {len}: {}", refusal(&whole[..len]));
         }
     }
@@ -72,13 +112,24 @@ fn a_gzip_that_expands_without_end_is_refused() {
     assert!(refusal(&file).contains("expands to over"), "{}", refusal(&file));
 }
 
+#[test]
+fn a_zstd_file_that_expands_without_end_or_is_damaged_is_refused() {
+    // A frame with a window of 128 KiB, and blocks that each repeat a space that often.
+    let spaces = [&b"\x28\xb5\x2f\xfd\x00\x38"[..], &b"\x02\x00\x10 ".repeat(100_000)].concat();
+    let file = [profiler::zstd(br#"{"traceEvents":"#), spaces].concat();
+    assert!(refusal(&file).contains("expands to over"), "{}", refusal(&file));
+    let mut file = profiler::zstd(&profiler::sample());
+    *file.last_mut().unwrap() ^= 1;
+    assert!(refusal(&file).contains("checksum"));
+}
+
 proptest! {
     #![proptest_config(Config { cases: 1000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
     /// `fuzz/` does the same at length.
     #[test]
-    fn no_damage_causes_a_panic(is_json: bool, edits: Vec<(prop::sample::Index, u8)>) {
-        let mut file = if is_json { profiler::sample() } else { snapshot() };
+    fn no_damage_causes_a_panic(kind in 0..3usize, edits: Vec<(prop::sample::Index, u8)>) {
+        let mut file = [profiler::sample, snapshot, || logs::sample().replace("GiB", "MiB").into_bytes()][kind]();
         for (place, byte) in edits.into_iter().take(2) {
             let place = place.index(file.len());
             file[place] = byte;

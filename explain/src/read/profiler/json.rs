@@ -10,11 +10,14 @@ use std::hash::BuildHasher;
 use foldhash::fast::FixedState;
 use serde::de::{self, IgnoredAny, Visitor};
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
+use super::mend::mended;
 use crate::error::{Error, Result};
 use crate::read::Window;
 
 const MAX_VALUE_BYTES: usize = 64 << 20;
+const MAX_MENDED_BYTES: usize = 1 << 20;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -63,6 +66,13 @@ pub struct Properties {
     pub name: Option<String>,
     #[serde(rename = "totalGlobalMem")]
     pub total_bytes: Option<u64>,
+}
+
+/// What the file has beside its events.
+#[derive(Default)]
+pub struct Header {
+    pub cards: Vec<Properties>,
+    pub profiles_memory: bool,
 }
 
 /// Versions differ in which fields they quote, so one thread is both `5555` and `"5555"`.
@@ -136,7 +146,10 @@ impl<'de> Visitor<'de> for ScalarVisitor {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> std::result::Result<Self::Value, E> {
-        Ok(Scalar::Text(text.to_owned().into()))
+        // Where a path's backslashes are bare, as in `src\net.py(7): forward`, they may pass for escapes.
+        let escapes = [('\n', r"\n"), ('\t', r"\t"), ('\r', r"\r"), ('\x08', r"\b"), ('\x0c', r"\f")];
+        let escapes = escapes.iter().filter(|(c, _)| text.contains(*c) && text.contains(".py("));
+        Ok(Scalar::Text(escapes.fold(text.to_owned(), |text, (c, spelled)| text.replace(*c, spelled)).into()))
     }
 
     fn visit_unit<E: de::Error>(self) -> std::result::Result<Self::Value, E> {
@@ -157,7 +170,13 @@ macro_rules! parse {
                     $window.used += used;
                     break taken;
                 }
-                Some(Err(error)) if !error.is_eof() => return Err(damaged($window, &error.to_string())),
+                Some(Err(error)) if !error.is_eof() => {
+                    let why = error.to_string();
+                    let (json, used) = mend($window, &why)?;
+                    let taken = $take(serde_json::from_slice::<$kind>(&json).map_err(|_| damaged($window, &why))?);
+                    $window.used += used;
+                    break taken;
+                }
                 _ => {}
             }
             refill($window)?;
@@ -165,11 +184,11 @@ macro_rules! parse {
     };
 }
 
-/// Gives each event to `take`, and returns the devices' properties.
-pub fn read(window: &mut Window<'_>, mut take: impl FnMut(Event<'_>) -> Result<()>) -> Result<Vec<Properties>> {
-    let (mut properties, mut has_events) = (Vec::new(), false);
+/// Gives each event to `take`.
+pub fn read(window: &mut Window<'_>, mut take: impl FnMut(Event<'_>) -> Result<()>) -> Result<Header> {
+    let (mut header, mut has_events) = (Header::default(), false);
     if !skip(window, b'{')? {
-        return events(window, &mut take).map(|()| properties);
+        return events(window, &mut take).map(|()| header);
     }
     while !skip(window, b'}')? {
         let key = parse!(window, String, |key| key);
@@ -178,12 +197,13 @@ pub fn read(window: &mut Window<'_>, mut take: impl FnMut(Event<'_>) -> Result<(
         }
         match key.as_str() {
             "traceEvents" => has_events = events(window, &mut take).map(|()| true)?,
-            "deviceProperties" => properties = parse!(window, Option<Vec<Properties>>, Option::unwrap_or_default),
+            "deviceProperties" => header.cards = parse!(window, Option<Vec<Properties>>, Option::unwrap_or_default),
+            "profile_memory" => header.profiles_memory = parse!(window, Value, |on: Value| on == 1 || on == true),
             _ => parse!(window, IgnoredAny, |_| ()),
         }
         skip(window, b',')?;
     }
-    if has_events { Ok(properties) } else { Err(Error::NotARecording("JSON with no traceEvents".to_owned())) }
+    if has_events { Ok(header) } else { Err(Error::NotARecording("JSON with no traceEvents".to_owned())) }
 }
 
 fn events(window: &mut Window<'_>, take: &mut impl FnMut(Event<'_>) -> Result<()>) -> Result<()> {
@@ -195,6 +215,19 @@ fn events(window: &mut Window<'_>, take: &mut impl FnMut(Event<'_>) -> Result<()
         skip(window, b',')?;
     }
     Ok(())
+}
+
+/// The next value, which is no JSON because of `why`, as [`mended`] gives it.
+#[cold]
+fn mend(window: &mut Window<'_>, why: &str) -> Result<(Vec<u8>, usize)> {
+    loop {
+        if let Some(mended) = mended(window.rest()) {
+            return Ok(mended);
+        }
+        if window.rest().len() >= MAX_MENDED_BYTES || !window.extend()? {
+            return Err(damaged(window, why));
+        }
+    }
 }
 
 /// Passes over white space, and then over `byte` if it comes next.

@@ -4,6 +4,7 @@
 //! A buffer's stack is made of the operators and Python calls that enclose its event on the same thread.
 
 mod json;
+mod mend;
 mod spans;
 mod totals;
 
@@ -11,7 +12,7 @@ use std::collections::BTreeMap;
 use std::io::Read;
 
 use highwater_core::trace::MAX_EVENTS;
-use json::{Args, Event, Properties};
+use json::{Args, Event, Header, Properties};
 use spans::Spans;
 
 use super::Window;
@@ -44,7 +45,7 @@ struct Change {
 pub fn read(input: &mut dyn Read) -> Result<Recording> {
     let mut recording = Recording::new(Format::ProfilerTrace);
     let (mut spans, mut changes, mut event_count) = (Spans::default(), Vec::new(), 0);
-    let properties = json::read(&mut Window::new(input), |event| {
+    let header = json::read(&mut Window::new(input), |event| {
         event_count += usize::from(!event.ph.text().is_empty());
         match (event.name.text(), &event.args) {
             ("[memory]" | "[OutOfMemory]", _) if changes.len() == MAX_EVENTS => {
@@ -61,7 +62,7 @@ pub fn read(input: &mut dyn Read) -> Result<Recording> {
     changes.sort_by_key(|change| change.time);
     let has_python_calls = spans.has_python_calls;
     let step_times = spans.name_origins(&mut changes, &mut recording.origins)?;
-    recording.notes = notes(&changes, &properties, event_count);
+    recording.notes = notes(&changes, &header, event_count);
     if has_python_calls && !changes.is_empty() {
         recording.notes.push(
             "A profiler trace names the right functions, but not the exact lines in them. A snapshot has those."
@@ -74,7 +75,7 @@ pub fn read(input: &mut dyn Read) -> Result<Recording> {
     changes.iter().for_each(|change| devices.entry(change.device as u32).or_default().push(change));
     for (index, changes) in devices {
         let mut track = Track::new((index as i32).into());
-        if let Some(card) = properties.iter().find(|card| card.id == track.index) {
+        if let Some(card) = header.cards.iter().find(|card| card.id == track.index) {
             (track.name, track.total_bytes) = (card.name.clone(), card.total_bytes);
         }
         // The CPU's totals count only what was allocated under the profiler.
@@ -115,17 +116,20 @@ fn change(event: &Event<'_>, args: &Args<'_>, thread: u32) -> Result<Change> {
     })
 }
 
-fn notes(changes: &[Change], properties: &[Properties], event_count: usize) -> Vec<String> {
+fn notes(changes: &[Change], header: &Header, event_count: usize) -> Vec<String> {
     if changes.is_empty() {
         let card = |card: &Properties| Some(format!("{} of {}", shown(card.name.as_ref()?), size(card.total_bytes?)));
-        let mut cards: Vec<_> = properties.iter().filter_map(card).take(16).collect();
+        let mut cards: Vec<_> = header.cards.iter().filter_map(card).take(16).collect();
         cards.dedup();
         let cards = if cards.is_empty() { String::new() } else { format!(", on {}", listed(&cards)) };
-        return vec![format!(
-            "The trace has {}{cards}, but none of memory. Record it with torch.profiler.profile(profile_memory=True, \
-             with_stack=True).",
-            counted(event_count, "event")
-        )];
+        let cure = if header.profiles_memory {
+            "It was recorded with profile_memory on, so either nothing was allocated in the thread that started the \
+             profiler, or profile_all_threads was on, which drops memory events. Profile in the thread that does the \
+             work, without that option."
+        } else {
+            "Record it with torch.profiler.profile(profile_memory=True, with_stack=True)."
+        };
+        return vec![format!("The trace has {}{cards}, but none of memory. {cure}", counted(event_count, "event"))];
     }
     Vec::new()
 }
