@@ -1,4 +1,6 @@
 //! No file makes the readers, the analysis or the reports panic, hang or take much memory.
+//!
+//! `seeds` has a small file of each format: `cargo +nightly fuzz run read fuzz/corpus/read fuzz/seeds`.
 #![no_main]
 
 use highwater_explain::Recording;
