@@ -13,6 +13,10 @@ libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     _ = (explanation.to_json(), recording.page(""));
     for device in &explanation.devices {
         assert_eq!(device.holders.iter().map(|holder| holder.bytes).sum::<u64>(), device.peak_requested_bytes);
-        assert!(recording.trace(device.index).is_ok_and(|it| it.peak_requested_bytes() == device.peak_requested_bytes));
+        // A trace also has the request that the job died of.
+        let last =
+            device.failure.as_ref().filter(|it| it.is_final).map(|it| it.live_bytes.saturating_add(it.requested_bytes));
+        let peak = device.peak_requested_bytes.max(last.unwrap_or(0));
+        assert!(recording.trace(device.index).map_or(last.is_some(), |it| it.peak_requested_bytes() == peak));
     }
 });
