@@ -12,7 +12,7 @@ use serde::de::{self, IgnoredAny, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-use super::mend::mended;
+use super::mend::{mended, with_backslashes};
 use crate::error::{Error, Result};
 use crate::read::Window;
 
@@ -146,10 +146,7 @@ impl<'de> Visitor<'de> for ScalarVisitor {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> std::result::Result<Self::Value, E> {
-        // Where a path's backslashes are bare, as in `src\net.py(7): forward`, they may pass for escapes.
-        let escapes = [('\n', r"\n"), ('\t', r"\t"), ('\r', r"\r"), ('\x08', r"\b"), ('\x0c', r"\f")];
-        let escapes = escapes.iter().filter(|(c, _)| text.contains(*c) && text.contains(".py("));
-        Ok(Scalar::Text(escapes.fold(text.to_owned(), |text, (c, spelled)| text.replace(*c, spelled)).into()))
+        Ok(Scalar::Text(with_backslashes(text).into()))
     }
 
     fn visit_unit<E: de::Error>(self) -> std::result::Result<Self::Value, E> {
@@ -159,29 +156,25 @@ impl<'de> Visitor<'de> for ScalarVisitor {
 
 /// Parses the next value as `$kind`, and gives it to `$take`. A function could not name a type that borrows.
 macro_rules! parse {
-    ($window:expr, $kind:ty, $take:expr) => {
+    ($window:expr, $kind:ty, $take:expr) => {{
+        let mut mended: Option<(Vec<u8>, usize)> = None;
         loop {
-            let mut values = serde_json::Deserializer::from_slice($window.rest()).into_iter::<$kind>();
+            let text = mended.as_ref().map_or($window.rest(), |(json, _)| json);
+            let mut values = serde_json::Deserializer::from_slice(text).into_iter::<$kind>();
             let (value, used) = (values.next(), values.byte_offset());
-            match value {
+            match (value, &mended) {
                 // A number at the window's edge may go on.
-                Some(Ok(value)) if used < $window.rest().len() => {
+                (Some(Ok(value)), _) if used < text.len() || mended.is_some() => {
                     let taken = $take(value);
-                    $window.used += used;
+                    $window.used += mended.map_or(used, |(_, used)| used);
                     break taken;
                 }
-                Some(Err(error)) if !error.is_eof() => {
-                    let why = error.to_string();
-                    let (json, used) = mend($window, &why)?;
-                    let taken = $take(serde_json::from_slice::<$kind>(&json).map_err(|_| damaged($window, &why))?);
-                    $window.used += used;
-                    break taken;
-                }
-                _ => {}
+                (Some(Err(error)), Some(_)) => return Err(damaged($window, &error.to_string())),
+                (Some(Err(error)), None) if !error.is_eof() => mended = Some(mend($window, &error.to_string())?),
+                _ => refill($window)?,
             }
-            refill($window)?;
         }
-    };
+    }};
 }
 
 /// Gives each event to `take`.

@@ -61,3 +61,12 @@ fn ends_field(rest: &[u8]) -> bool {
 fn ends_item(rest: &[u8]) -> bool {
     matches!(rest.trim_ascii_start(), [b':' | b',' | b']', ..])
 }
+
+/// Where a path's backslashes are bare, as in `src\net.py(7): forward`, they may have passed for escapes.
+#[cold]
+#[inline(never)]
+pub fn with_backslashes(text: &str) -> String {
+    let escapes = [('\n', r"\n"), ('\t', r"\t"), ('\r', r"\r"), ('\x08', r"\b"), ('\x0c', r"\f")];
+    let escapes = escapes.iter().filter(|(c, _)| text.contains(*c) && text.contains(".py("));
+    escapes.fold(text.to_owned(), |text, (c, spelled)| text.replace(*c, spelled))
+}
