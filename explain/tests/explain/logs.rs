@@ -94,6 +94,7 @@ fn what_loggers_and_terminals_add_changes_nothing() {
         log.replace("\"/job/net.py\"", "\x1b[35m\"/job/net.py\"\x1b[0m")
             .replace("2.00 GiB", "\x1b[1;36m2.00\x1b[0m GiB"),
         log.replace('\n', "\r\n").replace("epoch 1\r\n", " 10%|#  |\r 20%|## |\0"),
+        log.replace(' ', "\u{a0}"),
         log.lines().map(|line| format!("{}\n", json!({ "log": format!("{line}\n") }))).collect(),
         json!({ "level": "error", "exception": log }).to_string(),
         format!("{{'loss': 1.5, 'epoch': 0.1}}\n\"an open quote\nstate, action, reward\n{log}"),

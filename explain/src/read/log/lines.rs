@@ -12,6 +12,10 @@ pub fn each(input: &mut dyn Read, mut take: impl FnMut(&str)) -> io::Result<()> 
     let (mut input, mut bytes) = (BufReader::with_capacity(1 << 16, input), Vec::new());
     while (&mut input).take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes)? > 0 {
         let mut text = str::from_utf8(&bytes).map_or_else(|_| String::from_utf8_lossy(&bytes), Into::into);
+        // Text that is copied from a web page has spaces that do not break.
+        if text.contains('\u{a0}') {
+            text = text.replace('\u{a0}', " ").into();
+        }
         if is_quoted(&text) {
             text = unquoted(&text).into();
         }
