@@ -10,11 +10,14 @@ use std::hash::BuildHasher;
 use foldhash::fast::FixedState;
 use serde::de::{self, IgnoredAny, Visitor};
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
+use super::mend::{mended, with_backslashes};
 use crate::error::{Error, Result};
 use crate::read::Window;
 
 const MAX_VALUE_BYTES: usize = 64 << 20;
+const MAX_MENDED_BYTES: usize = 1 << 20;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -63,6 +66,13 @@ pub struct Properties {
     pub name: Option<String>,
     #[serde(rename = "totalGlobalMem")]
     pub total_bytes: Option<u64>,
+}
+
+/// What the file has beside its events.
+#[derive(Default)]
+pub struct Header {
+    pub cards: Vec<Properties>,
+    pub profiles_memory: bool,
 }
 
 /// Versions differ in which fields they quote, so one thread is both `5555` and `"5555"`.
@@ -136,7 +146,7 @@ impl<'de> Visitor<'de> for ScalarVisitor {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> std::result::Result<Self::Value, E> {
-        Ok(Scalar::Text(text.to_owned().into()))
+        Ok(Scalar::Text(with_backslashes(text).into()))
     }
 
     fn visit_unit<E: de::Error>(self) -> std::result::Result<Self::Value, E> {
@@ -146,30 +156,32 @@ impl<'de> Visitor<'de> for ScalarVisitor {
 
 /// Parses the next value as `$kind`, and gives it to `$take`. A function could not name a type that borrows.
 macro_rules! parse {
-    ($window:expr, $kind:ty, $take:expr) => {
+    ($window:expr, $kind:ty, $take:expr) => {{
+        let mut mended: Option<(Vec<u8>, usize)> = None;
         loop {
-            let mut values = serde_json::Deserializer::from_slice($window.rest()).into_iter::<$kind>();
+            let text = mended.as_ref().map_or($window.rest(), |(json, _)| json);
+            let mut values = serde_json::Deserializer::from_slice(text).into_iter::<$kind>();
             let (value, used) = (values.next(), values.byte_offset());
-            match value {
+            match (value, &mended) {
                 // A number at the window's edge may go on.
-                Some(Ok(value)) if used < $window.rest().len() => {
+                (Some(Ok(value)), _) if used < text.len() || mended.is_some() => {
                     let taken = $take(value);
-                    $window.used += used;
+                    $window.used += mended.map_or(used, |(_, used)| used);
                     break taken;
                 }
-                Some(Err(error)) if !error.is_eof() => return Err(damaged($window, &error.to_string())),
-                _ => {}
+                (Some(Err(error)), Some(_)) => return Err(damaged($window, &error.to_string())),
+                (Some(Err(error)), None) if !error.is_eof() => mended = Some(mend($window, &error.to_string())?),
+                _ => refill($window)?,
             }
-            refill($window)?;
         }
-    };
+    }};
 }
 
-/// Gives each event to `take`, and returns the devices' properties.
-pub fn read(window: &mut Window<'_>, mut take: impl FnMut(Event<'_>) -> Result<()>) -> Result<Vec<Properties>> {
-    let (mut properties, mut has_events) = (Vec::new(), false);
+/// Gives each event to `take`.
+pub fn read(window: &mut Window<'_>, mut take: impl FnMut(Event<'_>) -> Result<()>) -> Result<Header> {
+    let (mut header, mut has_events) = (Header::default(), false);
     if !skip(window, b'{')? {
-        return events(window, &mut take).map(|()| properties);
+        return events(window, &mut take).map(|()| header);
     }
     while !skip(window, b'}')? {
         let key = parse!(window, String, |key| key);
@@ -178,12 +190,13 @@ pub fn read(window: &mut Window<'_>, mut take: impl FnMut(Event<'_>) -> Result<(
         }
         match key.as_str() {
             "traceEvents" => has_events = events(window, &mut take).map(|()| true)?,
-            "deviceProperties" => properties = parse!(window, Option<Vec<Properties>>, Option::unwrap_or_default),
+            "deviceProperties" => header.cards = parse!(window, Option<Vec<Properties>>, Option::unwrap_or_default),
+            "profile_memory" => header.profiles_memory = parse!(window, Value, |on: Value| on == 1 || on == true),
             _ => parse!(window, IgnoredAny, |_| ()),
         }
         skip(window, b',')?;
     }
-    if has_events { Ok(properties) } else { Err(Error::NotARecording("JSON with no traceEvents".to_owned())) }
+    if has_events { Ok(header) } else { Err(Error::NotARecording("JSON with no traceEvents".to_owned())) }
 }
 
 fn events(window: &mut Window<'_>, take: &mut impl FnMut(Event<'_>) -> Result<()>) -> Result<()> {
@@ -195,6 +208,19 @@ fn events(window: &mut Window<'_>, take: &mut impl FnMut(Event<'_>) -> Result<()
         skip(window, b',')?;
     }
     Ok(())
+}
+
+/// The next value, which is no JSON because of `why`, as [`mended`] gives it.
+#[cold]
+fn mend(window: &mut Window<'_>, why: &str) -> Result<(Vec<u8>, usize)> {
+    loop {
+        if let Some(mended) = mended(window.rest()) {
+            return Ok(mended);
+        }
+        if window.rest().len() >= MAX_MENDED_BYTES || !window.extend()? {
+            return Err(damaged(window, why));
+        }
+    }
 }
 
 /// Passes over white space, and then over `byte` if it comes next.
