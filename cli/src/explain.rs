@@ -12,7 +12,7 @@ use crate::text::escaped_json;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A snapshot (.pickle) or a profiler trace (.json) of PyTorch's, a snapshot of ours, or a CSV trace; gzipped or not
+    /// A snapshot, a profiler trace, a CSV trace, or a log with PyTorch's error message; - is standard input
     file: PathBuf,
     /// A recording of a later run: show what changed
     later: Option<PathBuf>,

@@ -117,8 +117,7 @@ fn a_snapshot_of_the_first_release_opens() {
 
 #[test]
 fn a_history_that_overflowed_gives_a_lower_bound() {
-    let mut job = Job::default();
-    job.next_address = 1 << 50;
+    let mut job = Job { next_address: 1 << 50, ..Job::default() };
     job.alloc(MIB, "train.py:9:main");
     job.segments.push(segment(&[block(8 * MIB, "active_allocated", "train.py:2:main")]));
     job.segments[0]["device"] = json!(0);
@@ -126,7 +125,7 @@ fn a_history_that_overflowed_gives_a_lower_bound() {
 
     let device = highwater::sim::Sim::new(GIB).device().clone();
     let history = highwater::history::History::builder(&device).max_entries(4).start();
-    drop([600, 1, 1].map(|mebibytes| drop(device.alloc(mebibytes * MIB))));
+    [600, 1, 1].into_iter().for_each(|mebibytes| drop(device.alloc(mebibytes * MIB)));
     let ours = Recording::from_snapshot(&history.snapshot()).unwrap().explain();
     for explanation in [theirs, ours] {
         let device = &explanation.devices[0];
@@ -182,8 +181,7 @@ fn only_a_recording_of_a_card_lists_cards_and_only_its_makers() {
 
 #[test]
 fn what_was_recorded_is_shown_however_much_came_before() {
-    let mut job = Job::default();
-    job.next_address = 1 << 50;
+    let mut job = Job { next_address: 1 << 50, ..Job::default() };
     (1..4).for_each(|line| _ = job.alloc(line * MIB, &format!("train.py:{line}:main")));
     job.segments.push(segment(&[block(64 * GIB, "active_allocated", "")]));
     job.segments[0]["device"] = json!(0);

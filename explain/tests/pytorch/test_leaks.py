@@ -22,7 +22,11 @@ pytestmark = pytest.mark.skipif("HIGHWATER_TEST_DOUBLES" not in os.environ, reas
 def verdicts(tmp_path_factory, explain):
     """For each job and kind of recording."""
     folder, doubles = tmp_path_factory.mktemp("recordings"), os.environ["HIGHWATER_TEST_DOUBLES"]
-    on_double = {"LD_LIBRARY_PATH": doubles, "LD_PRELOAD": f"{doubles}/libcudart_double.so", "HIGHWATER_DOUBLE_CUDA": "8192"}
+    on_double = {
+        "LD_LIBRARY_PATH": doubles,
+        "LD_PRELOAD": f"{doubles}/libcudart_double.so",
+        "HIGHWATER_DOUBLE_CUDA": "8192",
+    }
     recorders = [
         subprocess.Popen([sys.executable, SOURCE, folder, device], env=os.environ | variables)
         for device, variables in [("cuda", on_double), ("cpu", {})]
