@@ -98,6 +98,8 @@ fn an_output_replaces_only_an_earlier_one_of_its_kind() {
     let [recording, script, link] = ["run.pickle", "train.py", "link"].map(|name| folder.path().join(name));
     fs::write(&script, "import highwater\n").and_then(|()| fs::hard_link(&recording, link)).unwrap();
     let before = [&recording, &script].map(|path| fs::read(path).unwrap());
+    run(&folder, "replay run.pickle --index 0 --device cpu --snapshot job.pickle");
+    assert!(run(&folder, "replay --snapshot job.pickle run.pickle").2.contains("would be overwritten"));
     for option in ["explain --html", "replay --html", "replay --snapshot"] {
         for name in ["train.py", "link"] {
             let (code, _, error) = run(&folder, &format!("{option} {name} run.pickle"));

@@ -25,19 +25,22 @@ impl Output {
     pub fn check(self, path: &Path) -> io::Result<()> {
         let mut head = Vec::new();
         if path.is_file() {
+            // A rename would pass over the file's own permissions.
+            File::options().append(true).open(path)?;
             File::open(path)?.take(HEAD_BYTES).read_to_end(&mut head)?;
         }
         let has = |part: &[u8]| head.windows(part.len()).any(|window| window == part);
         let (noun, is_ours) = match self {
-            Self::Page => ("page", head.starts_with(b"<!DOCTYPE html>") && has(b"<title>highwater")),
-            // Our entry is the first of the pickle.
-            Self::Snapshot => ("snapshot", head.starts_with(&[0x80]) && has(b"highwater") && has(b"dropped_entries")),
+            Self::Page => ("page of highwater's", head.starts_with(b"<!DOCTYPE html>") && has(b"<title>highwater")),
+            // Our entry is the first of the pickle. One from a real device may be a job's only recording.
+            Self::Snapshot => {
+                ("snapshot of a simulated device", head.starts_with(&[0x80]) && has(b"dropped_entries") && has(b"sim:"))
+            }
         };
         if is_ours || head.is_empty() {
             return Ok(());
         }
-        let why =
-            format!("it would be overwritten, and is no {noun} of highwater's: give the {noun} a name of its own");
+        let why = format!("it would be overwritten, and is no {noun}: give the output a name of its own");
         Err(io::Error::new(io::ErrorKind::AlreadyExists, why))
     }
 
@@ -48,9 +51,9 @@ impl Output {
     /// Those of [`check`](Self::check), of `write` and of the file system.
     pub fn write(self, path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
         self.check(path)?;
-        // A pipe or a terminal has nothing to lose.
-        if path.exists() && !path.is_file() {
-            return write(&mut File::create(path)?);
+        // A pipe, a terminal or the end of a dangling link has nothing to lose, and standard output must stay the file that it is.
+        if (path.symlink_metadata().is_ok() && !path.is_file()) || path == Path::new("/dev/stdout") {
+            return write(&mut File::options().append(true).create(true).open(path)?);
         }
         let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
         let folder = path.parent().unwrap_or(&path);
@@ -60,6 +63,7 @@ impl Output {
             draft.as_file().set_permissions(earlier.permissions())?;
         }
         write(draft.as_file_mut())?;
+        draft.as_file().sync_all()?;
         draft.persist(&path).map(drop).map_err(|failure| failure.error)
     }
 }

@@ -80,7 +80,14 @@ impl CallStack {
 
     /// The innermost line of the user's own code, or else of a library's.
     fn site(&self) -> Option<&Frame> {
-        self.0.iter().rev().filter(|frame| frame.line > 0).max_by_key(|frame| Role::of(&frame.file))
+        let mut found: Option<(Role, &Frame)> = None;
+        for frame in self.0.iter().filter(|frame| frame.line > 0) {
+            match Role::of(&frame.file) {
+                Role::User => return Some(frame),
+                role => found = found.filter(|(inner, _)| *inner >= role).or(Some((role, frame))),
+            }
+        }
+        found.map(|(_, frame)| frame)
     }
 }
 

@@ -34,12 +34,13 @@ pub fn binary(start: &[u8]) -> Option<&'static str> {
 
 pub fn text(start: &[u8]) -> Text {
     const SNAPSHOT: &[u8] = br#""base64": ""#;
+    // A line of a log in JSON may have such keys.
+    let is_header =
+        |row: &[u8]| !has(row, "\":") && names(row, &["action", "event type"]) && names(row, &["pointer", "address"]);
     match (start.trim_ascii_start(), find(start, SNAPSHOT)) {
         ([b'<', ..], Some(at)) if has(start, "local_files") => Text::Plot(at + SNAPSHOT.len()),
         _ if is_trace(start) => Text::Trace,
-        _ if rows(start).any(|row| names(row, &["action", "event type"]) && names(row, &["pointer", "address"])) => {
-            Text::Csv
-        }
+        _ if rows(start).any(is_header) => Text::Csv,
         _ => Text::Other,
     }
 }

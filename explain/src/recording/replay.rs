@@ -49,8 +49,14 @@ impl Recording {
     ///
     /// # Errors
     ///
-    /// [`Error::NoDevice`], or [`Error::TooLarge`] if its distinct stacks have over 20 million frames.
+    /// [`Error::NoDevice`], [`Error::TooLittle`] for a log, or [`Error::TooLarge`] if its distinct stacks have over 20 million frames.
     pub fn trace(&self, index: i64) -> Result<Trace> {
+        if self.format == Format::Log {
+            return Err(Error::TooLittle {
+                what: "a log, which has no allocations to replay",
+                cure: "explain it, or record the job",
+            });
+        }
         if self.tracks.is_empty() && (self.format, index) == (Format::CsvTrace, 0) {
             return Ok(Trace::default());
         }

@@ -141,3 +141,16 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_value_with_endless_broken_strings_is_refused() {
+    let trace = format!(r#"{{"traceEvents":[{{"ph":"X","args":{{"x":["{}\q"]}}}}]}}"#, r#"\","#.repeat(200_000));
+    assert!(Recording::read(trace.as_bytes()).is_err());
+}
+
+#[test]
+fn a_log_in_json_is_no_csv_and_no_log_can_be_replayed() {
+    let log = "{\"action\": \"connect\", \"address\": \"a\"}\ntorch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB\n";
+    let recording = Recording::read(log.as_bytes()).unwrap();
+    assert!(recording.trace(0).unwrap_err().to_string().contains("no allocations to replay"));
+}

@@ -1,15 +1,20 @@
 //! Making JSON of a value whose strings are not escaped. Kineto writes the names of files and regions as they are.
 
+/// Each may take a look at all the rest of the value, and a real event has one or two.
+const MAX_MENDED_STRINGS: usize = 16;
+
 /// The value at the start of `text` with its strings escaped, and its length in `text`. `None` if it does not end there.
 pub fn mended(text: &[u8]) -> Option<(Vec<u8>, usize)> {
     let (mut json, mut open, mut at, mut is_key) = (Vec::new(), Vec::new(), 0, false);
+    let mut mends_left = MAX_MENDED_STRINGS;
     loop {
         let byte = *text.get(at)?;
         match byte {
             b'"' => {
                 let is_in_object = !is_key && open.last() != Some(&b'[');
-                let (string, len) =
-                    string(&text[at..], |rest| if is_in_object { ends_field(rest) } else { ends_item(rest) })?;
+                let (string, len) = string(&text[at..], &mut mends_left, |rest| {
+                    if is_in_object { ends_field(rest) } else { ends_item(rest) }
+                })?;
                 serde_json::to_writer(&mut json, &string).ok()?;
                 at += len;
             }
@@ -33,13 +38,14 @@ pub fn mended(text: &[u8]) -> Option<(Vec<u8>, usize)> {
 }
 
 /// The string at the start of `text`, and its length there. It runs to the first quote after which the value `goes_on`.
-fn string(text: &[u8], goes_on: impl Fn(&[u8]) -> bool) -> Option<(String, usize)> {
+fn string(text: &[u8], mends_left: &mut usize, goes_on: impl Fn(&[u8]) -> bool) -> Option<(String, usize)> {
     let mut sound = serde_json::Deserializer::from_slice(text).into_iter::<String>();
     if let Some(Ok(string)) = sound.next()
         && goes_on(&text[sound.byte_offset()..])
     {
         return Some((string, sound.byte_offset()));
     }
+    *mends_left = mends_left.checked_sub(1)?;
     let end = (1..text.len()).find(|&at| text[at] == b'"' && goes_on(&text[at + 1..]))?;
     Some((String::from_utf8_lossy(&text[1..end]).into_owned(), end + 1))
 }
