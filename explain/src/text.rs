@@ -6,6 +6,12 @@ pub fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).display().iec().to_string()
 }
 
+/// For a limit, which must do as it is printed.
+pub fn size_rounded_up(bytes: u64) -> String {
+    let unit = 1u128 << (bytes.max(1).ilog2() / 10 * 10);
+    size(((10 * u128::from(bytes)).div_ceil(unit) * unit / 10).try_into().unwrap_or(u64::MAX))
+}
+
 /// A name from a file, of bounded length, with nothing in it that a terminal obeys or that reorders a line.
 pub fn shown(name: &str) -> String {
     let is_unsafe = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');

@@ -227,7 +227,8 @@ fn small_buffers_need_no_addresses_of_their_own() {
     for _ in 0..2000 {
         let index = random.below(50) as usize;
         live[index] = None;
-        live[index] = Some(pool.alloc(if index % 2 == 0 { 4096 } else { MIB + random.below(60 * MIB) }).unwrap());
+        live[index] =
+            Some(pool.alloc(if index.is_multiple_of(2) { 4096 } else { MIB + random.below(60 * MIB) }).unwrap());
     }
     assert!(sim.device().stats().pages_moved > 256);
     let _small: Vec<_> = (0..2000).map(|_| pool.alloc(MIB / 2).unwrap()).collect();

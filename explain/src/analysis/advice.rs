@@ -3,7 +3,7 @@
 use super::growth::Kind;
 use super::holders::Live;
 use super::{Cause, DeviceExplanation, Failure, Growth, logged};
-use crate::recording::{Format, Lack, Phase, Recording, Track, UNKNOWN};
+use crate::recording::{Format, Lack, Phase, Recording, Role, Track, UNKNOWN};
 use crate::text::{percent, shown, size};
 
 pub fn of(recording: &Recording, track: &Track, device: &DeviceExplanation) -> Vec<String> {
@@ -32,6 +32,8 @@ pub fn of(recording: &Recording, track: &Track, device: &DeviceExplanation) -> V
     } else if (cure.is_none() || is_mostly_live) && failure.piled_bytes < failure.live_bytes / 4 {
         advice.extend(use_less(recording, &Live::at(recording, track, refusal.position), failure));
         advice.extend(share_out(recording, track, failure));
+        // A leak that is smaller than the request was not what stood in its way.
+        advice.rotate_left(usize::from(!device.growing.is_empty() && failure.piled_bytes < failure.requested_bytes));
     }
     advice
 }
@@ -46,7 +48,7 @@ fn stop_growth(recording: &Recording, Growth { site, label, kind, .. }: &Growth)
             "Find what keeps the buffers of {label} from step to step. A loss or an output that is kept without .item() or \
              .detach() keeps its whole graph."
         ),
-        _ => format!("Find the list or cache that keeps the buffers of {label} from step to step."),
+        _ => format!("Find the list, cache or autograd graph that keeps the buffers of {label} from step to step."),
     }
 }
 
@@ -60,14 +62,20 @@ fn use_less(recording: &Recording, live: &Live<'_>, failure: &Failure) -> Option
     let (bytes, phase) =
         [Phase::Setup, Phase::Forward, Phase::Backward, Phase::Optimizer].map(held).into_iter().max()?;
     let held = size(bytes);
-    let line = live.largest_model_line().filter(|&(_, under)| under > bytes / 2);
+    let line = live
+        .largest_model_line()
+        .filter(|&(frame, under)| under > bytes / 2 && origins.frame(frame).role > Role::Runtime);
     let (call, there) = line.map_or_else(Default::default, |(frame, under)| {
         (format!(", {} of it under {}", percent(under.min(bytes), bytes), shown(&origins.describe(frame))), " there")
     });
     Some(match phase {
         _ if bytes < failure.live_bytes / 4 || !recording.format.is_pytorch() => {
             let largest = failure.holders.first().filter(|holder| !holder.site.starts_with('('))?;
-            format!("Start with {}, which holds {} of it.", largest.label, percent(largest.bytes, failure.live_bytes))
+            format!(
+                "Start with {}, which holds {} of the live memory.",
+                largest.label,
+                percent(largest.bytes, failure.live_bytes)
+            )
         }
         Phase::Forward if origins.shows_training() => format!(
             "The forward pass keeps {held} of activations for the backward pass{call}. Use gradient checkpointing{there}, \

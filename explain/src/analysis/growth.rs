@@ -12,8 +12,9 @@ use super::holders::MAX_LISTED;
 use crate::recording::{Origins, Phase, Site, Track};
 use crate::text::shown;
 
-/// Less is slight, unless it is a hundredth of the peak: a list of losses is harmless.
+/// Less is slight, unless it is a hundredth of the peak or comes this fast: a list of losses is harmless.
 const LEAST_BYTES: u64 = 1 << 20;
+const LEAST_BYTES_PER_STEP: u64 = 8 << 10;
 
 /// Two rises may be a warm-up, and a variable that keeps the step before.
 const LEAST_RISES: usize = 3;
@@ -174,7 +175,9 @@ impl Series {
             let is_kept = self.live.count >= self.highest.count;
             let is_new = self.highest.count > self.most_before;
             let least_rises = if is_kept { LEAST_RISES } else { LEAST_RISES_IF_FREED };
-            return is_new.then_some(never_falls && self.rises.count >= least_rises);
+            // An optimizer's state is bounded, though it is made only as each parameter is first used.
+            let is_on_time = steps - self.rises.last < 3 * self.rises.longest_wait / 2 && phase != Phase::Optimizer;
+            return is_new.then_some(never_falls && is_on_time && self.rises.count >= least_rises);
         }
         let enlarges = never_falls && self.enlargements.may_go_on(steps) && self.enlargements.last > self.rises.last;
         enlarges.then_some(self.enlargements.count >= LEAST_ENLARGEMENTS.max(steps / 4))
@@ -195,10 +198,17 @@ struct Sum {
 /// `bounds` are the positions at which the steps start, and that at which the last one ends.
 pub fn find(origins: &Origins, track: &Track, bounds: &[usize]) -> Gains {
     let (series, total) = follow(origins, track, bounds);
+    // A buffer that outgrows its last copy raises the peak by twice its gain at most. Longer inputs raise it by far more.
+    let peaks = super::steps::peaks(track, bounds);
+    let follows_the_inputs = peaks[peaks.len() - 1].saturating_sub(peaks[1]) / 3 > total.gain();
     let mut sums = IndexMap::<(Site, bool), Sum>::new();
     for series in series.iter().filter(|series| series.gain() > 0) {
         let origin = series.origin;
-        let Some(is_sure) = series.is_sure(origins.phase(origin)) else { continue };
+        // What fills half of the peak and is then let go is no leak, but neither is it steady.
+        let comes_and_goes =
+            series.rises.count >= LEAST_RISES && series.fallen_bytes.min(series.gain()) > track.peak_bytes / 2;
+        let Some(is_sure) = series.is_sure(origins.phase(origin)).or(comes_and_goes.then_some(false)) else { continue };
+        let is_sure = is_sure && (series.piles_up(origins.phase(origin)) || !follows_the_inputs);
         let sum = sums.entry((origins.site(origin), is_sure)).or_default();
         sum.bytes = sum.bytes.saturating_add(series.gain());
         sum.bytes_per_step = sum.bytes_per_step.saturating_add(series.gain() / (series.step as u64 - 3).max(1));
@@ -221,7 +231,7 @@ pub fn find(origins: &Origins, track: &Track, bounds: &[usize]) -> Gains {
         let label =
             if site == Site::Unknown { "memory of unknown origin".to_owned() } else { origins.label(site) + &function };
         let growth = Growth { site: origins.full_name(site), bytes, bytes_per_step, label, kind };
-        match (bytes >= least, is_sure) {
+        match (bytes >= least || (is_sure && bytes_per_step >= LEAST_BYTES_PER_STEP), is_sure) {
             // What only takes the place of other buffers is no sure growth.
             (true, true) if total.gain() >= bytes / 2 => gains.sure.push(growth),
             (true, _) => gains.doubtful.push(growth),

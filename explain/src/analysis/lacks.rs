@@ -62,7 +62,7 @@ fn note(recording: &Recording, lack: Lack) -> Option<String> {
     Some(match (lack, recording.format) {
         (_, Format::Log) => return None,
         (Lack::History, Format::TorchSnapshot) => {
-            format!("The snapshot has no history, so it shows only the moment when it was taken. To record one, call {RECORD} before the work.")
+            format!("The snapshot has no history, so it shows only the moment when it was taken. To record one, call {RECORD} before the work, and save it with torch.cuda.memory._dump_snapshot(path).")
         }
         (Lack::History, Format::OwnSnapshot) => "The history has no events, so it shows only the moment when it was saved. Start it before the work.".to_owned(),
         (Lack::OldestEvents, Format::TorchSnapshot) => format!("The history overflowed, or was cleared: {overflowed}"),

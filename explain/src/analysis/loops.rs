@@ -1,5 +1,7 @@
 //! Finding a loop of the job's own, by an allocation that recurs once in each round. It takes stacks.
 
+use std::ops::Range;
+
 use foldhash::{HashMap, HashSet};
 
 use super::steps::MIN_STEPS;
@@ -19,14 +21,14 @@ pub struct Loop {
     pub is_all_forward: bool,
 }
 
-/// The outermost one after position `from`. If there are several in turn, the one with the peak matters.
-pub fn find(origins: &Origins, track: &Track, from: usize) -> Option<Loop> {
-    let later = || track.buffers.iter().filter(move |buffer| buffer.from as usize > from);
+/// The outermost one within these positions. If there are several in turn, the one with the peak matters.
+pub fn find(origins: &Origins, track: &Track, within: Range<usize>) -> Option<Loop> {
+    let later = || track.buffers.iter().filter(|buffer| within.contains(&(buffer.from as usize - 1)));
     let mut recurring = HashMap::<_, Vec<usize>>::default();
     for buffer in later().filter(|buffer| origins.has_line(buffer.origin)) {
         recurring.entry(buffer.origin).or_default().push(buffer.from as usize - 1);
     }
-    let events = track.events.len() - from;
+    let events = within.len();
     let candidates = recurring.into_values().filter(|starts| is_regular(starts, events / 10));
     let (with_peak, others): (Vec<_>, Vec<_>) =
         candidates.partition(|starts| starts[0] <= track.peak_position && reach_the_peak(starts, track));

@@ -1,5 +1,7 @@
 //! The verdict on leaks. It needs evidence either way, and otherwise says what is missing.
 
+use std::ops::Range;
+
 use serde::Serialize;
 
 use super::growth::{self, Gains, Growth, Kind};
@@ -45,8 +47,15 @@ impl Verdict {
         if !sure.is_empty() {
             return Self { trend: Trend::Growing, rounds: steps, gains: sure };
         }
-        // A job may train and then evaluate, or never train. A loop within a step is over layers or parameters.
-        if let Some(found) = loops::find(origins, track, bounds.last().copied().unwrap_or(track.earlier_count)) {
+        // A job may train and then evaluate, or never train. A loop within a step is over layers or parameters, unless that
+        // step towers over the rest, as one with an evaluation in it may.
+        let towering = are_enough.then(|| towering_step(track, &bounds)).flatten();
+        let after = bounds.last().copied().unwrap_or(track.earlier_count)..track.events.len();
+        for found in [Some(after), towering.clone()]
+            .into_iter()
+            .flatten()
+            .filter_map(|within| loops::find(origins, track, within))
+        {
             let rounds = Rounds::Loop(found.starts.len(), origins.label(origins.site(found.origin)));
             let mut gains = growth::find(origins, track, &found.starts);
             // Layers that are called one by one keep their activations, too.
@@ -59,9 +68,18 @@ impl Verdict {
                 return Self { trend: Trend::Unknown, rounds, gains: gains.doubtful };
             }
         }
-        match are_enough && doubtful.is_empty() && loops::reach_the_peak(&bounds, track) {
+        match are_enough && doubtful.is_empty() && towering.is_none() && loops::reach_the_peak(&bounds, track) {
             true => Self { trend: Trend::Steady, rounds: steps, gains: slight },
             false => Self { trend: Trend::Unknown, rounds: steps, gains: doubtful },
         }
     }
+}
+
+/// The step with the peak, if that is over twice the median step's. The first is left out, since it warms up.
+fn towering_step(track: &Track, bounds: &[usize]) -> Option<Range<usize>> {
+    let mut peaks = steps::peaks(track, &bounds[1..]);
+    let middle = peaks.len() / 2;
+    let is_towering = track.peak_bytes / 2 > *peaks.select_nth_unstable(middle).1;
+    let mut steps = bounds[1..].array_windows().map(|&[start, end]| start..end);
+    steps.find(|step| is_towering && step.contains(&track.peak_position.saturating_sub(1)))
 }

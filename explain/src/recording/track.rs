@@ -9,7 +9,8 @@ use crate::error::{Error, Result};
 
 /// Keeps every sum of live buffers far from overflow.
 const MAX_LIVE_BYTES: u64 = 1 << 60;
-/// After the request that it died of, a job allocates no more often than this, nor more than this fraction of that request.
+/// After the request that it died of, a job allocates no more than once for each live buffer and this often besides, and in
+/// all no more than this fraction of its peak.
 const MAX_LAST_ALLOCATIONS: usize = 8;
 const LAST_BYTES_DIVISOR: u64 = 16;
 
@@ -132,12 +133,13 @@ impl Track {
         self.events.len() > self.earlier_count
     }
 
-    /// An error's handlers may still allocate a little, while a job that goes on soon asks for much again.
+    /// An error's handlers may still allocate a little, as to save each live buffer. A job that goes on soon does more.
     pub fn ends_in_failure(&self) -> bool {
         self.last_refusal.is_some_and(|refusal| {
             let later = self.buffers.iter().filter(|buffer| buffer.from as usize > refusal.position);
             let (count, bytes) = later.fold((0, 0u64), |(count, sum), it| (count + 1, sum.saturating_add(it.bytes)));
-            count <= MAX_LAST_ALLOCATIONS && bytes <= refusal.bytes.min(self.peak_bytes) / LAST_BYTES_DIVISOR
+            count <= MAX_LAST_ALLOCATIONS + self.live_at(refusal.position).count()
+                && bytes <= self.peak_bytes / LAST_BYTES_DIVISOR
         })
     }
 

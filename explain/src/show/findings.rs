@@ -5,7 +5,7 @@ use serde::Serialize;
 use crate::analysis::{Cause, DeviceExplanation, Failure, Growth, GrowthKind, Rounds, Trend};
 use crate::cards::Card;
 use crate::recording::{Format, Kind, Lack, UNKNOWN};
-use crate::text::{counted, listed, shown, size};
+use crate::text::{counted, listed, shown, size, size_rounded_up};
 
 const SITES_NAMED: usize = 3;
 const CARDS_NAMED: usize = 3;
@@ -89,7 +89,7 @@ impl DeviceExplanation {
             (_, _, Some(Growth { label, bytes, .. })) => (
                 "Leaks",
                 format!(
-                    "Cannot tell. Over {over}, {label} gained {}, but the file does not show whether that goes on. Record more steps.",
+                    "Cannot tell. Over {over}, {label} gained up to {}, but the file does not show that it goes on growing. Record more steps.",
                     size(*bytes)
                 ),
             ),
@@ -102,7 +102,10 @@ impl DeviceExplanation {
             ),
             (_, Rounds::Steps(0), _) => ("Leaks", "Cannot tell: the file shows no steps that repeat.".to_owned()),
             (_, Rounds::Steps(1 | 2), _) => ("Leaks", format!("Cannot tell from {over}. Record five or more.")),
-            _ => ("Leaks", format!("None shows over {over}, but the peak comes after them.")),
+            _ => (
+                "Leaks",
+                format!("None shows over {over}, but the peak comes after them, or is over twice a usual step's."),
+            ),
         };
         Finding { heading, text }
     }
@@ -118,6 +121,15 @@ impl DeviceExplanation {
         let cards = Card::ALL.iter().filter(|card| self.cards.contains(&card.id)).map(|card| card.name.to_owned());
         let cards = match (Vec::from_iter(cards.take(CARDS_NAMED)), self.kind) {
             (_, Kind::Cpu | Kind::Other) => String::new(),
+            // A job that died elsewhere may have been about to need as much here.
+            _ if self.is_lower_bound && !self.is_logged && self.lacks.iter().all(|&lack| lack == Lack::Stacks) => {
+                String::new()
+            }
+            _ if !self.is_lower_bound
+                && Card::ALL.iter().all(|card| !card.is_for(self.kind) || self.cards.contains(&card.id)) =>
+            {
+                " With a context, that fits any card of its kind that highwater knows.".to_owned()
+            }
             (cards, _) if cards.is_empty() => " No card that highwater knows is large enough.".to_owned(),
             (cards, _) if self.is_lower_bound => format!(" With a context, it may fit {} or larger.", cards.join(", ")),
             (cards, _) => format!(" With a context, that fits {} or larger.", cards.join(", ")),
@@ -135,7 +147,7 @@ impl DeviceExplanation {
         let bound = if why.is_empty() { String::new() } else { format!(" It is a lower bound, {why}.") };
         let growth =
             if self.trend == Trend::Growing && !self.is_lower_bound { " A longer run needs more." } else { "" };
-        format!("highwater's pool needs a limit of {}{with}{recorded}.{bound}{cards}{growth}", size(limit))
+        format!("highwater's pool needs a limit of {}{with}{recorded}.{bound}{cards}{growth}", size_rounded_up(limit))
     }
 }
 

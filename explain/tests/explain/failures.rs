@@ -109,3 +109,13 @@ fn the_passes_of_an_optimizers_closure_are_not_the_optimizers() {
     let phases = Vec::from_iter(job.explain().by_phase.into_iter().map(|share| (share.name, share.bytes / MIB)));
     assert_eq!(phases, [("backward".to_owned(), 4), ("forward".to_owned(), 2), ("optimizer".to_owned(), 1)]);
 }
+
+#[test]
+fn a_job_that_saves_its_weights_as_it_dies_has_died_and_its_limit_is_rounded_up() {
+    let mut job = Job::default();
+    (0..12).for_each(|_| _ = job.alloc(170 * MIB, "train.py:2:main"));
+    job.fail(2 * GIB + 20 * MIB, MIB, "train.py:9:main");
+    (0..12).for_each(|_| _ = job.alloc(MIB, "train.py:12:main"));
+    assert!(job.explain().failure.unwrap().is_final);
+    assert!(explain(&job.pickle()).to_string().contains("a limit of 4.1 GiB"));
+}

@@ -153,3 +153,14 @@ fn a_leak_is_the_cause_though_enough_was_idle() {
     assert_eq!(device.failure.unwrap().cause, highwater_explain::Cause::LiveBytes);
     assert!(device.advice.len() == 1 && device.advice[0].contains("train.py:10"), "{:?}", device.advice);
 }
+
+#[test]
+fn a_pile_that_is_let_go_is_not_steady_and_a_small_fast_leak_is_one() {
+    let mut kept = Vec::new();
+    let epochs = train(43, |job, step| {
+        kept.push(job.alloc(GIB, "train.py:10:main"));
+        kept.drain(..if step == 39 { 40 } else { 0 }).for_each(|buffer| job.free(buffer));
+    });
+    assert_eq!(epochs.explain().trend, Trend::Unknown);
+    assert_ne!(train(6, |job, _| _ = job.alloc(192 << 10, "train.py:10:main")).explain().trend, Trend::Steady);
+}

@@ -294,6 +294,16 @@ def an_evaluation_after_training():
 
 
 @job("forward")
+def a_validation_that_keeps_its_graphs():
+    for step, model, _ in training(8):
+        if step == 4:
+            total = 0
+            for _ in range(12):
+                total = total + model(batch()).square().mean()
+            del total
+
+
+@job("forward")
 def trainer_that_keeps_outputs():
     with_trainer(lambda output: kept.append(output.detach()))
 
