@@ -150,12 +150,7 @@ impl Heap {
     pub fn find(&self, owner: Owner, bytes: u64, look: usize) -> Option<NodeId> {
         let list = self.list_for(owner, bytes);
         match self.find_in(list, bytes, look) {
-            // Polls share the small gaps, so a stream that looked no further would cut up its large ranges for ever.
-            Some(own)
-                if self.arenas.has_shared()
-                    && self.config.backing == Backing::Pages
-                    && self.tlsf[own].bytes > bytes =>
-            {
+            Some(own) if self.arenas.has_shared() && self.prefers_best_fit() && self.tlsf[own].bytes > bytes => {
                 let shared = self.find_elsewhere(owner, list, bytes, look);
                 shared.filter(|&id| self.tlsf[id].bytes < self.tlsf[own].bytes).or(Some(own))
             }

@@ -97,6 +97,13 @@ impl Heap {
         self.arenas.is_contended && self.config.can_alias && GrowthPolicy::is_worth_stitching(&self.config, bytes)
     }
 
+    /// Whether a stream takes a shared range that fits better than its own. Polls share the small gaps, so it would otherwise
+    /// cut up its large ranges for ever. Busy streams keep their gaps, and would keep what they took.
+    #[inline]
+    pub(in crate::heap) fn prefers_best_fit(&self) -> bool {
+        !self.arenas.is_contended && self.config.backing == Backing::Pages
+    }
+
     /// Takes note of a wait for every stream, by a miss that will bring the allocated bytes to `allocated`.
     pub fn note_wait(&mut self, allocated: u64) {
         (self.arenas.is_contended, self.arenas.regroup_below_bytes) = (false, 0);
