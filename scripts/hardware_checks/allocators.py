@@ -121,6 +121,8 @@ def why_no_peers(machine: Machine) -> str | None:
     return None
 
 
-def show(trial: Trial, name: str, ratio: float, all_ms: float, warm_ns: float | None, first_ms: float, moved: str) -> None:
+def show(
+    trial: Trial, name: str, ratio: float, all_ms: float, warm_ns: float | None, first_ms: float, moved: str
+) -> None:
     passes = ["", ""] if warm_ns is None else [f"{warm_ns:.0f} ns", f"{first_ms:.0f} ms"]
     trial.show(ROW.format(name, f"{ratio:.4f}", f"{all_ms:.0f} ms", *passes, moved).rstrip())
