@@ -199,14 +199,14 @@ struct Sum {
 pub fn find(origins: &Origins, track: &Track, bounds: &[usize]) -> Gains {
     let (series, total) = follow(origins, track, bounds);
     // A buffer that outgrows its last copy raises the peak by twice its gain at most. Longer inputs raise it by far more.
-    let peaks = super::steps::peaks(track, bounds);
-    let follows_the_inputs = peaks[peaks.len() - 1].saturating_sub(peaks[1]) / 3 > total.gain();
+    let swings = super::steps::swings(track, bounds);
+    let follows_the_inputs = swings[swings.len() - 1].1.saturating_sub(swings[1].1) / 3 > total.gain();
     let mut sums = IndexMap::<(Site, bool), Sum>::new();
     for series in series.iter().filter(|series| series.gain() > 0) {
         let origin = series.origin;
-        // What fills half of the peak and is then let go is no leak, but neither is it steady.
-        let comes_and_goes =
-            series.rises.count >= LEAST_RISES && series.fallen_bytes.min(series.gain()) > track.peak_bytes / 2;
+        // What makes half of the rise to the peak and is then let go is no leak, but neither is it steady.
+        let comes_and_goes = series.rises.count >= LEAST_RISES
+            && series.fallen_bytes.min(series.gain()) > track.peak_bytes.saturating_sub(total.second.bytes) / 2;
         let Some(is_sure) = series.is_sure(origins.phase(origin)).or(comes_and_goes.then_some(false)) else { continue };
         let is_sure = is_sure && (series.piles_up(origins.phase(origin)) || !follows_the_inputs);
         let sum = sums.entry((origins.site(origin), is_sure)).or_default();

@@ -75,11 +75,13 @@ impl Verdict {
     }
 }
 
-/// The step with the peak, if that is over twice the median step's. The first is left out, since it warms up.
+/// The step with the peak, if that is over twice as far above what the job always holds as the median step's. The first
+/// step is left out, since it warms up.
 fn towering_step(track: &Track, bounds: &[usize]) -> Option<Range<usize>> {
-    let mut peaks = steps::peaks(track, &bounds[1..]);
-    let middle = peaks.len() / 2;
-    let is_towering = track.peak_bytes / 2 > *peaks.select_nth_unstable(middle).1;
+    let mut swings = steps::swings(track, &bounds[1..]);
+    let (base, middle) = (swings.iter().map(|&(least, _)| least).min()?, swings.len() / 2);
+    let (_, usual) = *swings.select_nth_unstable_by_key(middle, |&(_, most)| most).1;
+    let is_towering = track.peak_bytes - usual > usual.saturating_sub(base);
     let mut steps = bounds[1..].array_windows().map(|&[start, end]| start..end);
     steps.find(|step| is_towering && step.contains(&track.peak_position.saturating_sub(1)))
 }

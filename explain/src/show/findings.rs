@@ -104,7 +104,7 @@ impl DeviceExplanation {
             (_, Rounds::Steps(1 | 2), _) => ("Leaks", format!("Cannot tell from {over}. Record five or more.")),
             _ => (
                 "Leaks",
-                format!("None shows over {over}, but the peak comes after them, or is over twice a usual step's."),
+                format!("None shows over {over}, but the peak comes after them, or towers over a usual step's."),
             ),
         };
         Finding { heading, text }
