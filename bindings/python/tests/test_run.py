@@ -17,6 +17,7 @@ from highwater import _farewell
 HIGHWATER = Path(sysconfig.get_path("scripts"), "highwater")
 RUN = [HIGHWATER, "run", "--device", "cpu"]
 ALLOCATE = "import numpy; kept = numpy.ones(8 << 20, 'uint8')\n"
+EARLIER_PAGE = "<!DOCTYPE html><title>highwater</title>of an earlier run"
 needs_doubles = pytest.mark.skipif("HIGHWATER_TEST_DOUBLES" not in os.environ, reason="needs the test doubles")
 
 
@@ -120,16 +121,16 @@ def test_running_out_leaves_a_page_where_it_was_asked_for():
         kept = [load_the_weights() for _ in range(9)]
     """
     Path("elsewhere").mkdir()
-    write("page.html", "of an earlier run")
+    write("page.html", EARLIER_PAGE)
     done = finish(*RUN, "--limit", "32MiB", "--explain", "page.html", write("job.py", source), status=1)
     assert done.stderr.endswith(f"see {Path('page.html').absolute()}\n")
     assert "load_the_weights" in Path("page.html").read_text()
 
 
 def test_a_process_that_allocated_nothing_leaves_no_trace():
-    write("page.html", "of an earlier run")
+    write("page.html", EARLIER_PAGE)
     assert finish(*RUN, "--explain", "page.html", write("job.py", "import numpy")).stderr == ""
-    assert Path("page.html").read_text() == "of an earlier run"
+    assert Path("page.html").read_text() == EARLIER_PAGE
 
 
 def test_helpers_have_the_limit_and_leave_the_page_alone():
@@ -192,6 +193,7 @@ def test_a_run_inside_a_run_has_its_own_settings():
         (["--explain", "missing/page.html", "job.py"], "cannot write"),
         (["--explain", ".", "job.py"], "not a regular file"),
         (["--explain", "./job.py", "job.py"], "would be overwritten"),
+        (["--explain", "job.py", sys.executable, "-V"], "would be overwritten"),
         (["no-such-launcher", "job.py"], "no script or program"),
     ],
 )

@@ -39,8 +39,12 @@ impl Role {
         if let Some(inner) = Self::within_packages(file) {
             return if package(&inner.replace('\\', "/"), RUNTIME_PACKAGES) { Self::Runtime } else { Self::Library };
         }
+        // That is `python -c`, or what `exec` runs for some other code.
+        if path == "<string>" {
+            return Self::Library;
+        }
         let is_typed_in =
-            ["<stdin", "<ipython-input", "<python-input", "<command-"].iter().any(|it| path.starts_with(it));
+            ["<stdin", "<ipython-input", "<python-input", "<command-", "<cell"].iter().any(|it| path.starts_with(it));
         let hash = path.rsplit('/').next().and_then(|name| name.strip_prefix('c')?.strip_suffix(".py"));
         let is_generated = path.starts_with('<') && !is_typed_in
             || has(&["/torchinductor_", "/torch_compile_cache/"])
