@@ -38,13 +38,18 @@ pub fn of(recording: &Recording, track: &Track, device: &DeviceExplanation) -> V
     advice
 }
 
+/// Whether the job uses PyTorch, on its allocator or on ours.
+fn is_of_pytorch(recording: &Recording) -> bool {
+    recording.format.is_pytorch() || recording.origins.has_file_in(&["/torch/"])
+}
+
 fn stop_growth(recording: &Recording, Growth { site, label, kind, .. }: &Growth) -> String {
     match kind {
         _ if site == UNKNOWN => "Record with stacks, to see which line makes the buffers that pile up.".to_owned(),
         Kind::Larger => {
             format!("The buffers of {label} get larger with each step, as a cache or its inputs do. Cap their length.")
         }
-        Kind::Activations if recording.format.is_pytorch() => format!(
+        Kind::Activations if is_of_pytorch(recording) => format!(
             "Find what keeps the buffers of {label} from step to step. A loss or an output that is kept without .item() or \
              .detach() keeps its whole graph."
         ),
@@ -69,7 +74,7 @@ fn use_less(recording: &Recording, live: &Live<'_>, failure: &Failure) -> Option
         (format!(", {} of it under {}", percent(under.min(bytes), bytes), shown(&origins.describe(frame))), " there")
     });
     Some(match phase {
-        _ if bytes < failure.live_bytes / 4 || !recording.format.is_pytorch() => {
+        _ if bytes < failure.live_bytes / 4 || !is_of_pytorch(recording) => {
             let largest = failure.holders.first().filter(|holder| !holder.site.starts_with('('))?;
             format!(
                 "Start with {}, which holds {} of the live memory.",

@@ -119,3 +119,14 @@ fn a_job_that_saves_its_weights_as_it_dies_has_died_and_its_limit_is_rounded_up(
     assert!(job.explain().failure.unwrap().is_final);
     assert!(explain(&job.pickle()).to_string().contains("a limit of 4.1 GiB"));
 }
+
+#[test]
+fn a_pytorch_job_under_our_limit_is_told_what_to_change() {
+    let mut job = Job::default();
+    job.reserve(80 * MIB, 0, 0);
+    job.alloc(80 * MIB, "a.py:1:main /env/site-packages/torch/nn/modules/module.py:2:_call_impl");
+    job.fail(40 * MIB, GIB, "a.py:1:main");
+    let ours = json!({ "highwater": { "device": "cpu" }, "segments": job.segments, "device_traces": [job.events] });
+    let advice = explain(&pickled(&ours)).devices.remove(0).advice;
+    assert!(advice.len() == 1 && advice[0].contains("smaller batches"), "{advice:?}");
+}
