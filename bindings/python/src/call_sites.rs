@@ -1,34 +1,16 @@
 //! The Python stack of each allocation, taken only while something will show it.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use highwater::{CallStack, Device, Frame};
+pub use highwater_clients::caller::StackReader as Reader;
+use highwater_clients::caller::is_stack_wanted;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
 /// Of a deeper stack, the innermost are kept.
 pub const MAX_FRAMES: usize = 256;
-
-/// The histories that are alive, and the devices that record call sites.
-static READERS: AtomicUsize = AtomicUsize::new(0);
-
-/// Stacks are taken while one of these lives.
-pub struct Reader(());
-
-impl Reader {
-    pub fn new() -> Self {
-        READERS.fetch_add(1, Ordering::Relaxed);
-        Self(())
-    }
-}
-
-impl Drop for Reader {
-    fn drop(&mut self) {
-        READERS.fetch_sub(1, Ordering::Relaxed);
-    }
-}
 
 pub fn record(device: &Device, is_on: bool) {
     static DEVICES: Mutex<Vec<(Device, Reader)>> = Mutex::new(Vec::new());
@@ -38,14 +20,9 @@ pub fn record(device: &Device, is_on: bool) {
     device.record_call_sites(is_on);
 }
 
-#[inline]
-pub fn is_wanted() -> bool {
-    READERS.load(Ordering::Relaxed) > 0
-}
-
 /// The caller's stack, without highwater's own frames. It runs no Python code.
 pub fn wanted_stack(py: Python<'_>) -> Option<CallStack> {
-    if !is_wanted() {
+    if !is_stack_wanted() {
         return None;
     }
     let innermost = py.import(intern!(py, "sys")).and_then(|sys| sys.call_method0(intern!(py, "_getframe"))).ok();

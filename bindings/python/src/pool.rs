@@ -2,7 +2,8 @@
 
 use std::ffi::c_int;
 
-use highwater::{Backing, Contents, Error};
+use highwater::{Contents, Error};
+use highwater_clients::Settings;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
@@ -22,46 +23,6 @@ pub struct Pool {
     /// `None` for a pool of PyTorch's and NumPy's, which has an ordinal instead.
     pressure: Option<Py<Pressure>>,
     clients_ordinal: Option<c_int>,
-}
-
-/// A pool's settings, before they meet a device.
-#[derive(Clone, Copy, Default)]
-pub struct Settings {
-    pub limit: Option<u64>,
-    pub limit_fraction: Option<f64>,
-    pub backing: Option<Backing>,
-    pub unit_bytes: Option<u64>,
-}
-
-impl Settings {
-    pub fn new(
-        limit: Option<u64>,
-        limit_fraction: Option<f64>,
-        backing: Option<&str>,
-        unit_bytes: Option<u64>,
-    ) -> highwater::Result<Self> {
-        if limit.is_some() && limit_fraction.is_some() {
-            return Err(Error::InvalidArgument("give limit or limit_fraction, not both".into()));
-        }
-        Ok(Self { limit, limit_fraction, backing: backing.map(str::parse).transpose()?, unit_bytes })
-    }
-
-    pub fn builder(self, device: &highwater::Device) -> highwater::PoolBuilder {
-        let mut builder = highwater::Pool::builder(device);
-        if let Some(bytes) = self.limit {
-            builder = builder.limit(bytes);
-        }
-        if let Some(fraction) = self.limit_fraction {
-            builder = builder.limit_fraction(fraction);
-        }
-        if let Some(backing) = self.backing {
-            builder = builder.backing(backing);
-        }
-        if let Some(bytes) = self.unit_bytes {
-            builder = builder.unit_bytes(bytes);
-        }
-        builder
-    }
 }
 
 impl Pool {
@@ -147,7 +108,7 @@ impl Pool {
     fn pausable(&self, py: Python<'_>, tag: &str) -> PyResult<Self> {
         #[cfg(target_os = "linux")]
         if self.clients_ordinal.is_some() {
-            run(py, || crate::clients::pools::pausable(&self.handle, tag))?;
+            run(py, || highwater_clients::pools::pausable(&self.handle, tag))?;
         }
         Ok(self.sibling(py, py.detach(|| self.handle.pausable(tag))))
     }
@@ -189,7 +150,7 @@ impl Pool {
     fn set_limit(&self, py: Python<'_>, limit: Option<Size>) -> PyResult<()> {
         #[cfg(target_os = "linux")]
         if let Some(ordinal) = self.clients_ordinal {
-            return run(py, || crate::clients::pools::set_limit(ordinal, limit.map(u64::from)));
+            return run(py, || highwater_clients::pools::set_limit(ordinal, limit.map(u64::from)));
         }
         self.attempt(py, |pool| Ok(pool.set_limit(limit.map(u64::from))?))
     }

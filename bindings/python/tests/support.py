@@ -72,13 +72,6 @@ def export(array, **arguments):
     return array.__dlpack__(max_version=(1, 0), **arguments)
 
 
-def compile_library(source, folder, *arguments):
-    library = folder / "library.so"
-    command = ["c++", "-shared", "-fPIC", "-Wall", "-Werror", Path(__file__).with_name(source), "-o", library]
-    subprocess.run([*command, *arguments], check=True)
-    return library
-
-
 class Driver:
     """A user's own calls to the CUDA test double, whose work runs only when something waits for it."""
 

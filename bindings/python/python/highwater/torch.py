@@ -1,12 +1,11 @@
 """PyTorch's tensors in highwater's pools. PyTorch is imported only by `install`."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from . import _allocators, _native, _pluggable, _subclass
+from . import _allocators, _native, _subclass
 from ._native import Pool
 from ._records import Error, Size
 
@@ -24,7 +23,8 @@ def install(
     """Makes highwater PyTorch's allocator on every CUDA device, or on the CPU, for good.
 
     Call it once for each, and for CUDA before PyTorch uses it. Each device gets a pool with these settings, which are
-    those of `Pool`. The first call with a release of PyTorch compiles some C++.
+    those of `Pool`. The first call with a release of PyTorch compiles some C++. If that cannot be done, it raises
+    `Error`, and PyTorch keeps its own allocator.
     """
     import torch
 
@@ -40,18 +40,9 @@ def install(
     try:
         _subclass.install(kind)
     except _subclass.UnavailableError as reason:
-        if kind == "cpu":
-            raise Error(f"highwater cannot be PyTorch's CPU allocator: {reason}") from None
-        warnings.warn(
-            f"highwater falls back to PyTorch's pluggable allocator, under which PyTorch's memory statistics, "
-            f"CUDA graphs and sharing between processes raise errors: {reason}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        _pluggable.install(has_backing=backing is not None)
-    else:
-        if kind == "cuda":
-            _prepare_receivers()
+        raise Error(f"highwater cannot be PyTorch's {kind.upper()} allocator: {reason}") from None
+    if kind == "cuda":
+        _prepare_receivers()
     _allocators.add(kind)
 
 

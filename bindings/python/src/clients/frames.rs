@@ -14,11 +14,12 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use highwater::{CallStack, Frame};
+use highwater_clients::caller::Line;
+use highwater_clients::lines;
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::lines::{self, Line};
 use crate::call_sites::MAX_FRAMES;
 
 const MAX_CACHED_PLACES: usize = 1 << 16;

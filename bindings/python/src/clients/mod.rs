@@ -1,27 +1,22 @@
-//! Serving the allocations of PyTorch and NumPy, our *clients*, and the functions behind `torch.py` and `numpy.py`.
+//! The functions behind `torch.py` and `numpy.py`. The pools themselves are in `highwater-clients`.
 //!
-//! A client allocates on any thread, with or without the GIL, and perhaps under locks of its own. So nothing that it
-//! calls here takes the GIL or runs Python code.
+//! PyTorch and NumPy allocate on any thread, with or without the GIL, and perhaps under locks of their own. So nothing
+//! that they call here takes the GIL or runs Python code.
 
-mod api;
-mod fork;
 mod frames;
-mod host;
-mod lines;
-mod live;
 mod numpy;
-mod pluggable;
-pub mod pools;
 
 use std::ffi::c_int;
 
+use highwater_clients::caller::{self, Hooks};
+use highwater_clients::{Settings, api, host, pools};
 use pyo3::prelude::*;
 
 pub use self::numpy::client_hook_numpy;
 use crate::device::Device;
 use crate::error::run;
 use crate::history::History;
-use crate::pool::{Pool, Settings};
+use crate::pool::Pool;
 use crate::size::Size;
 
 /// Sets what the CPU's pool, or else those of the CUDA devices, are built with.
@@ -34,8 +29,8 @@ pub fn client_configure(
     backing: Option<&str>,
     unit_bytes: Option<Size>,
 ) -> PyResult<()> {
-    fork::watch();
     frames::start(py)?;
+    caller::set_hooks(Hooks { line: frames::users_line, stack: frames::stack, forked: frames::forget_parents_threads });
     let (limit, unit_bytes) = (limit.map(u64::from), unit_bytes.map(u64::from));
     run(py, || pools::configure(is_cpu, Settings::new(limit, limit_fraction, backing, unit_bytes)?))
 }
@@ -72,13 +67,14 @@ pub fn client_make_pausable(py: Python<'_>, tag: &str) -> PyResult<()> {
 /// Gives each pool that is made from now on a history.
 #[pyfunction]
 pub fn client_record(py: Python<'_>, max_entries: Option<usize>) {
-    py.detach(|| pools::record(max_entries));
+    py.detach(|| pools::watch(move |device| Box::new(History::start(device, max_entries))));
 }
 
 /// Hands over the histories that `client_record` asked for.
 #[pyfunction]
 pub fn client_histories(py: Python<'_>) -> Vec<(Device, History)> {
-    py.detach(pools::take_histories).into_iter().map(|(device, history)| (Device(device), history)).collect()
+    let watchers = py.detach(pools::take_watchers).into_iter();
+    watchers.filter_map(|(device, history)| Some((Device(device), *history.downcast().ok()?))).collect()
 }
 
 /// Why this thread's last allocation for NumPy failed, once.
@@ -90,10 +86,7 @@ pub fn client_take_failure() -> Option<String> {
 /// Gives back all idle memory of the CPU's pool, and ends the thread that would have.
 #[pyfunction]
 pub fn client_trim_cpu(py: Python<'_>) {
-    py.detach(|| {
-        host::idle::stop_thread();
-        pools::all().into_iter().filter(|(ordinal, _)| *ordinal == pools::CPU).for_each(|(_, pool)| _ = pool.trim());
-    });
+    py.detach(host::trim);
 }
 
 /// Stops reading Python's frames, which it is about to free.

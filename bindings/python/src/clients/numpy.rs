@@ -8,11 +8,10 @@ use std::ffi::{CStr, c_void};
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use highwater_clients::{api, host};
 use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
-
-use super::{api, host};
 
 /// Where `PyDataMem_DefaultHandler` is in NumPy's table of functions, since 1.22.
 const DEFAULT_HANDLER_INDEX: usize = 306;

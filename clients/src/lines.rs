@@ -1,4 +1,4 @@
-//! The Python lines that hold clients' memory.
+//! The lines that hold clients' memory.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -9,8 +9,8 @@ use bytesize::ByteSize;
 use highwater::{Frame, Role};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::frames;
-use crate::{call_sites, lock};
+use crate::caller::Line;
+use crate::lock;
 
 const LINES_SHOWN: usize = 5;
 
@@ -18,15 +18,11 @@ const LINES_SHOWN: usize = 5;
 const MAX_LINES: usize = 1 << 18;
 
 /// Taken only when a thread first meets a line.
-pub(super) static LINES: Mutex<Lines> = Mutex::new(HashMap::with_hasher(FxBuildHasher));
+pub(crate) static LINES: Mutex<Lines> = Mutex::new(HashMap::with_hasher(FxBuildHasher));
 
-pub type Lines = FxHashMap<Frame, &'static Line>;
+pub(crate) type Lines = FxHashMap<Frame, &'static Line>;
 
-pub struct Line {
-    pub frame: Frame,
-    pub role: Role,
-}
-
+/// The one `Line` of a frame, or `None` if there are too many.
 pub fn intern(frame: Frame) -> Option<&'static Line> {
     let mut lines = lock(&LINES);
     if lines.len() >= MAX_LINES {
@@ -36,16 +32,8 @@ pub fn intern(frame: Frame) -> Option<&'static Line> {
     Some(lines.entry(frame).or_insert_with_key(line))
 }
 
-/// Runs `work` under this thread's Python stack, if a history or the device's call sites will show it.
-pub fn under_stack<T>(work: impl FnOnce() -> T) -> T {
-    match call_sites::is_wanted().then(frames::stack).flatten() {
-        Some(stack) => stack.enter(work),
-        None => work(),
-    }
-}
-
 /// The lines that hold most, given the line and bytes of each allocation, as the end of an out-of-memory report.
-pub fn describe(holdings: impl IntoIterator<Item = (Option<&'static Line>, u64)>) -> String {
+pub(crate) fn describe(holdings: impl IntoIterator<Item = (Option<&'static Line>, u64)>) -> String {
     let mut sums = FxHashMap::<Option<&Frame>, (u64, u64)>::default();
     for (line, bytes) in holdings {
         let (sum, count) = sums.entry(line.map(|line| &line.frame)).or_default();

@@ -12,10 +12,9 @@ use highwater::{Buffer, backend};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::ARRAY_ALIGNMENT_BYTES;
-use crate::clients::lines::Line;
-use crate::clients::pools::{self, Handle};
-use crate::clients::{frames, live};
-use crate::lock;
+use crate::caller::{self, Line};
+use crate::pools::{self, Handle};
+use crate::{live, lock};
 
 /// Above this, a buffer's records are under a tenth of it.
 pub const MAX_BYTES: u64 = 4 << 10;
@@ -151,8 +150,7 @@ impl Slabs {
 /// `None` if no slab can be had. A buffer of its own may still fit, and otherwise gives the reason.
 #[inline]
 pub fn alloc(slot_bytes: u64) -> Option<u64> {
-    let (line, class) =
-        (frames::users_line(), Class { tag_number: pools::tag_number(), slot_bytes: slot_bytes as u32 });
+    let (line, class) = (caller::line(), Class { tag_number: pools::tag_number(), slot_bytes: slot_bytes as u32 });
     let slot = lock(&SLABS).take_slot(class, line);
     slot.or_else(|| add_slab(slot_bytes, line))
 }

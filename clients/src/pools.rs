@@ -1,6 +1,7 @@
 //! The clients' pools, one a device, with their limits, tags and streams.
 #![allow(unsafe_code)]
 
+use std::any::Any;
 use std::cell::RefCell;
 use std::collections::{BTreeMap, btree_map, hash_map};
 use std::ffi::{c_int, c_void};
@@ -11,9 +12,7 @@ use std::sync::{LazyLock, Mutex};
 use highwater::{Backing, Device, Error, External, MemoryKind, Pool, Result, Stream, cuda};
 use rustc_hash::FxHashMap;
 
-use crate::history::History;
-use crate::lock;
-use crate::pool::Settings;
+use crate::{Settings, fork, lock};
 
 /// The CPU's ordinal, as in PyTorch.
 pub const CPU: c_int = -1;
@@ -22,7 +21,7 @@ pub const CPU: c_int = -1;
 const CPU_MARGIN: f64 = 0.01;
 
 /// Never dropped, since tensors are freed until the process ends. A warm allocation does not take it.
-pub(super) static POOLS: LazyLock<Mutex<Pools>> = LazyLock::new(Mutex::default);
+pub(crate) static POOLS: LazyLock<Mutex<Pools>> = LazyLock::new(Mutex::default);
 
 /// Rises when the threads' handles go out of date.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
@@ -42,7 +41,7 @@ struct Handles {
     limits: FxHashMap<c_int, Limit>,
 }
 
-pub struct Handle {
+pub(crate) struct Handle {
     pub pool: Pool,
     /// Tells its tag from the others. No tag is 0.
     pub tag_number: u32,
@@ -62,21 +61,19 @@ impl Handles {
 
 /// What a pool and PyTorch's own allocator may hold together.
 #[derive(Clone)]
-pub struct Limit {
+pub(crate) struct Limit {
     pub pool: Pool,
     pub limit_bytes: u64,
     pub total_bytes: u64,
 }
 
 #[derive(Default)]
-pub(super) struct Pools {
+pub(crate) struct Pools {
     cpu_settings: Settings,
     cuda_settings: Settings,
     tag: String,
     tag_numbers: FxHashMap<String, u32>,
     pausable_tags: Vec<String>,
-    /// Set if new pools are to be recorded, to the most entries that each history keeps.
-    recording: Option<Option<usize>>,
     process: OfProcess,
 }
 
@@ -84,12 +81,17 @@ pub(super) struct Pools {
 #[derive(Default)]
 struct OfProcess {
     members: BTreeMap<c_int, Member>,
-    histories: Vec<(Device, History)>,
+    watch: Option<Watch>,
+    watchers: Vec<(Device, Watcher)>,
     /// The CUDA devices on which PyTorch has allocated. Only these are sure to have a context.
     used: Vec<Device>,
     /// Adopting a handle twice would give two streams, which share no idle memory.
     streams: FxHashMap<usize, Stream>,
 }
+
+/// What [`watch`] made for a pool, such as a history.
+pub type Watcher = Box<dyn Any + Send>;
+type Watch = Box<dyn Fn(&Device) -> Watcher + Send>;
 
 struct Member {
     pool: Pool,
@@ -134,9 +136,8 @@ fn build(settings: Settings, device: &Device) -> Result<Pool> {
 }
 
 impl Pools {
-    pub(super) fn leave_to_parent(&mut self) {
+    pub(crate) fn leave_to_parent(&mut self) {
         mem::forget(mem::take(&mut self.process));
-        self.recording = None;
         outdate_handles();
     }
 
@@ -147,7 +148,7 @@ impl Pools {
         };
         let pool = build(if ordinal == CPU { self.cpu_settings } else { self.cuda_settings }, device)?;
         self.pausable_tags.iter().try_for_each(|tag| pausable(&pool, tag))?;
-        self.process.histories.extend(self.recording.map(|entries| (device.clone(), History::start(device, entries))));
+        self.process.watchers.extend(self.process.watch.as_ref().map(|watch| (device.clone(), watch(device))));
         Ok(vacant.insert(Member { limit_bytes: pool.stats().limit_bytes, fraction_bytes: None, pool, outside: None }))
     }
 
@@ -204,7 +205,11 @@ unsafe fn new_handle(ordinal: c_int, stream: usize) -> Result<Handle> {
 ///
 /// On a CUDA device, `stream` is a `cudaStream_t` that is never destroyed.
 #[inline]
-pub unsafe fn with_handle(ordinal: c_int, stream: usize, mut work: impl FnMut(&Handle) -> Result<()>) -> Result<()> {
+pub(crate) unsafe fn with_handle(
+    ordinal: c_int,
+    stream: usize,
+    mut work: impl FnMut(&Handle) -> Result<()>,
+) -> Result<()> {
     // SAFETY: the caller's promise.
     let new = || unsafe { new_handle(ordinal, stream) };
     // An error is large, and copying the place for one out of the closure would take longer than the call.
@@ -227,26 +232,27 @@ pub unsafe fn with_handle(ordinal: c_int, stream: usize, mut work: impl FnMut(&H
     failure.map_or(Ok(()), Err)
 }
 
-/// The stream behind a handle: `device`'s, or that of another one in use.
+/// The pool of a CUDA device, or of the [`CPU`]. It is made on first need.
 ///
-/// # Safety
+/// # Errors
 ///
-/// The handle is never destroyed.
-pub unsafe fn stream(device: &Device, handle: usize) -> Result<Stream> {
-    // SAFETY: the caller's promise.
-    unsafe { lock(&POOLS).stream(device, handle) }
-}
-
+/// If the device cannot be opened.
 pub fn pool(ordinal: c_int) -> Result<Pool> {
     with_member(ordinal, |member| member.pool.clone())
 }
 
+/// The pools that have been made in this process, with their ordinals.
 pub fn all() -> Vec<(c_int, Pool)> {
     lock(&POOLS).process.members.iter().map(|(ordinal, member)| (*ordinal, member.pool.clone())).collect()
 }
 
 /// Replaces the settings that `new` names. A pool that exists takes only the limit.
+///
+/// # Errors
+///
+/// If a setting is invalid, or comes too late for a pool that exists.
 pub fn configure(is_cpu: bool, new: Settings) -> Result<()> {
+    fork::watch();
     // Tried out now, so that a bad setting fails here and not inside some allocation. CUDA must not start yet.
     let stand_in = if is_cpu { open(CPU)? } else { highwater::sim::Sim::new(1 << 40).device().clone() };
     build(new, &stand_in)?;
@@ -275,7 +281,7 @@ fn read_limit(ordinal: c_int) -> Result<Limit> {
 }
 
 /// Each thread keeps a copy, since every allocation that is passed on to PyTorch's allocator needs it.
-pub fn limit(ordinal: c_int) -> Result<Limit> {
+pub(crate) fn limit(ordinal: c_int) -> Result<Limit> {
     let cached = HANDLES.try_with(|handles| match handles.borrow_mut().current().limits.entry(ordinal) {
         hash_map::Entry::Occupied(known) => Ok(known.get().clone()),
         hash_map::Entry::Vacant(vacant) => Ok(vacant.insert(read_limit(ordinal)?).clone()),
@@ -283,7 +289,11 @@ pub fn limit(ordinal: c_int) -> Result<Limit> {
     cached.unwrap_or_else(|_| read_limit(ordinal))
 }
 
-/// Fails, and changes nothing, if the pool cannot get under the limit.
+/// Changes the user's limit, or lifts it.
+///
+/// # Errors
+///
+/// If the pool cannot get under it. Nothing has changed then.
 pub fn set_limit(ordinal: c_int, limit_bytes: Option<u64>) -> Result<()> {
     let (pool, outside) = with_member(ordinal, |member| (member.pool.clone(), member.outside_bytes()))?;
     pool.set_limit(limit_bytes.map(|bytes| bytes.saturating_sub(outside)))?;
@@ -298,7 +308,7 @@ pub fn set_limit(ordinal: c_int, limit_bytes: Option<u64>) -> Result<()> {
 }
 
 /// As in PyTorch, the fraction may be below what is live, and the pool then stops growing.
-pub fn set_fraction(ordinal: c_int, fraction: f64) -> Result<()> {
+pub(crate) fn set_fraction(ordinal: c_int, fraction: f64) -> Result<()> {
     let total_bytes = limit(ordinal)?.total_bytes;
     let bytes = (fraction < 1.0).then_some((total_bytes as f64 * fraction) as u64);
     with_member(ordinal, |member| member.fraction_bytes = bytes)?;
@@ -306,7 +316,7 @@ pub fn set_fraction(ordinal: c_int, fraction: f64) -> Result<()> {
     approach_limit(ordinal)
 }
 
-pub fn set_outside(ordinal: c_int, bytes: u64) -> Result<()> {
+pub(crate) fn set_outside(ordinal: c_int, bytes: u64) -> Result<()> {
     let register = |member: &mut Member| (bytes, member.pool.device().register_external(MemoryKind::Device, bytes));
     with_member(ordinal, |member| member.outside = Some(register(member)))?;
     approach_limit(ordinal)
@@ -321,14 +331,14 @@ fn approach_limit(ordinal: c_int) -> Result<()> {
     }
 }
 
-pub fn trim(ordinal: c_int) -> Result<()> {
+pub(crate) fn trim(ordinal: c_int) -> Result<()> {
     let (pool, is_limited) = with_member(ordinal, |member| (member.pool.clone(), member.lower_limit().is_some()))?;
     pool.trim()?;
     if is_limited { approach_limit(ordinal) } else { Ok(()) }
 }
 
 #[inline]
-pub fn tag_number() -> u32 {
+pub(crate) fn tag_number() -> u32 {
     TAG_NUMBER.load(Ordering::Relaxed)
 }
 
@@ -343,7 +353,11 @@ pub fn set_tag(tag: String) {
     outdate_handles();
 }
 
-/// A client holds bare addresses, which a resume on blocks would change.
+/// Makes a tag pausable in one pool.
+///
+/// # Errors
+///
+/// On blocks, where a resume would change the bare addresses that a client holds.
 pub fn pausable(pool: &Pool, tag: &str) -> Result<()> {
     if pool.stats().backing != Backing::Pages {
         let what = "pausing tensors on blocks, which would move them: install with backing=\"pages\"".to_owned();
@@ -354,6 +368,11 @@ pub fn pausable(pool: &Pool, tag: &str) -> Result<()> {
     Ok(())
 }
 
+/// Makes a tag pausable in every pool, present and future.
+///
+/// # Errors
+///
+/// As [`pausable`].
 pub fn make_pausable(tag: &str) -> Result<()> {
     let pools = &mut *lock(&POOLS);
     if !pools.pausable_tags.iter().any(|known| known == tag) {
@@ -363,10 +382,77 @@ pub fn make_pausable(tag: &str) -> Result<()> {
     Ok(())
 }
 
-pub fn record(max_entries: Option<usize>) {
-    lock(&POOLS).recording = Some(max_entries);
+/// Calls `start` for each pool that this process makes from now on, before its first allocation. It must not call this crate.
+pub fn watch(start: impl Fn(&Device) -> Watcher + Send + 'static) {
+    lock(&POOLS).process.watch = Some(Box::new(start));
 }
 
-pub fn take_histories() -> Vec<(Device, History)> {
-    mem::take(&mut lock(&POOLS).process.histories)
+/// Hands over what [`watch`] has made.
+pub fn take_watchers() -> Vec<(Device, Watcher)> {
+    mem::take(&mut lock(&POOLS).process.watchers)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host;
+    use crate::testing::{MIB, alloc, free_all, fresh_pool};
+
+    fn fits(bytes: u64) -> bool {
+        host::alloc(bytes, 16).map(|address| free_all([address])).is_ok()
+    }
+
+    fn fraction_of(bytes: u64) -> f64 {
+        (bytes as f64 + 0.5) / limit(CPU).unwrap().total_bytes as f64
+    }
+
+    #[test]
+    fn the_lower_of_the_limit_and_the_fraction_holds() {
+        let _pool = fresh_pool(Some(20 * MIB));
+        set_fraction(CPU, fraction_of(40 * MIB)).unwrap();
+        assert_eq!((fits(20 * MIB), fits(22 * MIB)), (true, false));
+        set_limit(CPU, None).unwrap();
+        assert_eq!((fits(40 * MIB), fits(42 * MIB)), (true, false));
+        assert_eq!(limit(CPU).unwrap().limit_bytes, 40 * MIB);
+    }
+
+    #[test]
+    fn memory_outside_the_pool_counts_against_the_limit() {
+        let _pool = fresh_pool(Some(20 * MIB));
+        set_outside(CPU, 12 * MIB).unwrap();
+        assert_eq!((fits(8 * MIB), fits(10 * MIB)), (true, false));
+        set_outside(CPU, 0).unwrap();
+        assert!(fits(20 * MIB));
+    }
+
+    #[test]
+    fn a_fraction_below_what_is_live_stops_growth_but_such_a_limit_is_refused() {
+        let (_turn, pool) = fresh_pool(None);
+        let kept = alloc(10 * MIB);
+        assert!(matches!(set_limit(CPU, Some(4 * MIB)), Err(Error::AboveLimit { .. })));
+        assert!(fits(2 * MIB));
+        set_fraction(CPU, fraction_of(4 * MIB)).unwrap();
+        assert!(!fits(4 * MIB));
+        free_all([kept]);
+        trim(CPU).unwrap();
+        assert_eq!(pool.stats().limit_bytes, Some(4 * MIB));
+    }
+
+    #[test]
+    fn a_pool_that_exists_takes_a_new_limit_and_no_other_setting() {
+        let (_turn, pool) = fresh_pool(Some(20 * MIB));
+        configure(true, Settings { limit: Some(8 * MIB), ..Settings::default() }).unwrap();
+        configure(true, Settings::default()).unwrap();
+        let late = configure(true, Settings { backing: Some(Backing::Blocks), ..Settings::default() });
+        assert!(late.unwrap_err().to_string().contains("the first install()"));
+        assert_eq!(pool.stats().limit_bytes, Some(8 * MIB));
+    }
+
+    #[test]
+    fn a_bad_setting_for_cuda_fails_at_once_and_makes_no_pool() {
+        let _pool = fresh_pool(None);
+        assert!(configure(false, Settings { limit_fraction: Some(2.0), ..Settings::default() }).is_err());
+        configure(false, Settings { limit_fraction: Some(0.5), ..Settings::default() }).unwrap();
+        assert_eq!(all().len(), 1);
+    }
 }

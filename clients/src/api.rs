@@ -9,14 +9,18 @@ use std::ptr;
 use highwater::backend::{self, Lease};
 use highwater::{Buffer, Error, Result, cuda};
 
-use super::lines::{self, Line};
-use super::{frames, host, live, pools};
+use crate::caller::{self, Line};
+use crate::{host, lines, live, pools};
 
+/// How a call ended.
 #[repr(C)]
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Status {
+    /// It worked.
     Ok,
+    /// It might work once memory has been freed.
     OutOfMemory,
+    /// It failed for another reason.
     Failed,
 }
 
@@ -40,7 +44,9 @@ struct Figures {
     total_bytes: u64,
 }
 
+/// The layout of `Api` in `api.h`.
 #[repr(C)]
+#[derive(Debug)]
 pub struct Api {
     failure: extern "C" fn() -> *const c_char,
     cpu_alloc: extern "C" fn(u64, &mut u64) -> Status,
@@ -58,6 +64,7 @@ pub struct Api {
     enable_peer_access: extern "C" fn(c_int, c_int) -> Status,
 }
 
+/// What the subclasses are given when they are installed.
 pub static API: Api = Api {
     failure,
     cpu_alloc,
@@ -83,11 +90,12 @@ fn keep(text: String) {
     _ = TEXT.try_with(|kept| kept.replace(CString::new(text.replace('\0', "")).unwrap_or_default()));
 }
 
+/// Why this thread's last call failed, once.
 pub fn take_failure() -> Option<String> {
     TEXT.take().into_string().ok().filter(|text| !text.is_empty())
 }
 
-/// Keeps the message of a failure for [`failure`].
+/// Keeps the message of a failure for [`take_failure`] and the subclasses.
 #[inline]
 pub fn attempt(work: impl FnOnce() -> Result<()>) -> Status {
     let (status, message) = match catch_unwind(AssertUnwindSafe(work)) {
@@ -110,6 +118,7 @@ extern "C" fn cpu_alloc(bytes: u64, address: &mut u64) -> Status {
     attempt(|| host::alloc(bytes, host::TENSOR_ALIGNMENT_BYTES).map(|placed| *address = placed))
 }
 
+/// As [`host::free`], but it never unwinds.
 pub extern "C" fn cpu_free(address: u64) -> bool {
     catch_unwind(|| host::free(address)).unwrap_or(true)
 }
@@ -148,7 +157,7 @@ unsafe extern "C" fn end_loan(lease: *mut Lease<'static>) {
 }
 
 extern "C" fn line() -> Option<&'static Line> {
-    frames::users_line()
+    caller::line()
 }
 
 unsafe extern "C" fn describe(holdings: *const Holding, count: usize) -> *const c_char {

@@ -6,21 +6,21 @@
 //! in a forked child.
 #![allow(unsafe_code)]
 
-pub mod idle;
-pub mod inherited;
-pub mod slabs;
+pub(crate) mod idle;
+pub(crate) mod inherited;
+pub(crate) mod slabs;
 
 use std::ptr;
 
 use highwater::cpu::ram::{self, HugePages};
 use highwater::{Buffer, Error, Result, backend};
 
-use super::live::{self, Live};
-use super::{frames, lines, pools};
-use crate::call_sites;
+use crate::live::{self, Live};
+use crate::{caller, pools};
 
-/// What PyTorch's own allocator gives, and what `malloc` does.
+/// What PyTorch's own allocator gives.
 pub const TENSOR_ALIGNMENT_BYTES: u64 = 64;
+/// What `malloc` gives.
 pub const ARRAY_ALIGNMENT_BYTES: u64 = 16;
 
 /// Zeroes are written without asking which pages have RAM, below the first size while the pool grows, and otherwise
@@ -31,13 +31,16 @@ const LAZY_ZEROES_BYTES: [u64; 2] = [16 << 10, 1 << 20];
 const RESIZE_IN_PLACE_BYTES: u64 = 16 << 20;
 
 /// No bytes have the address 0, as on PyTorch's own allocator.
+///
+/// # Errors
+///
+/// If memory runs out, or the current tag is paused.
 #[inline]
 pub fn alloc(bytes: u64, alignment: u64) -> Result<u64> {
-    let shares_a_slab = (1..=slabs::MAX_BYTES).contains(&bytes) && live::is_crowded() && !call_sites::is_wanted();
+    let shares_a_slab = (1..=slabs::MAX_BYTES).contains(&bytes) && live::is_crowded() && !caller::is_stack_wanted();
     let address = match shares_a_slab.then(|| slabs::alloc(bytes.next_multiple_of(alignment))).flatten() {
         Some(address) => address,
-        // SAFETY: the CPU takes no stream.
-        None => unsafe { live::alloc(bytes, pools::CPU, 0) }?,
+        None => live::alloc(bytes)?,
     };
     idle::note(bytes);
     Ok(address)
@@ -72,6 +75,8 @@ fn give_back(buffer: Buffer, address: u64) {
     idle::note(bytes);
 }
 
+/// Makes bytes read as zeroes, if possible without giving them RAM.
+///
 /// # Safety
 ///
 /// The bytes were just allocated.
@@ -100,7 +105,11 @@ pub fn len(address: u64) -> Option<u64> {
     live::update(address, |live| live.buffer.len()).or_else(|| slabs::len(address))
 }
 
-/// Returns the new address. After an error the allocation is as it was.
+/// Returns the new address.
+///
+/// # Errors
+///
+/// As [`alloc`]. The allocation is then as it was.
 ///
 /// # Safety
 ///
@@ -136,9 +145,9 @@ unsafe fn resize_in_place(old: u64, bytes: u64) -> Option<Result<u64>> {
     live.huge_pages = None;
     let old_bytes = live.buffer.len();
     // SAFETY: the caller's promise, and a client's buffer is all committed.
-    let resized = lines::under_stack(|| unsafe { ram::resize(&mut live.buffer, bytes) });
+    let resized = caller::under_stack(|| unsafe { ram::resize(&mut live.buffer, bytes) });
     if resized.is_ok() {
-        live.line = frames::users_line();
+        live.line = caller::line();
     }
     live::keep(*resized.as_ref().unwrap_or(&old), live);
     idle::note(old_bytes.abs_diff(bytes));
@@ -175,6 +184,86 @@ unsafe fn resize_by_copying(old: u64, old_bytes: u64, bytes: u64) -> Result<u64>
     Ok(new)
 }
 
+/// Gives back all idle memory, and ends the thread that would have.
+pub fn trim() {
+    idle::stop_thread();
+    pools::all().into_iter().filter(|(ordinal, _)| *ordinal == pools::CPU).for_each(|(_, pool)| _ = pool.trim());
+}
+
+/// The memory at an address.
 pub fn pointer(address: u64) -> *mut u8 {
     ptr::with_exposed_provenance_mut(address as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::{self, Status};
+    use crate::testing::{MIB, alloc, free_all, fresh_pool, go_to_line};
+
+    #[test]
+    fn only_our_own_addresses_are_freed_and_only_once() {
+        let (_turn, pool) = fresh_pool(None);
+        let address = alloc(100);
+        assert_eq!((alloc(0), len(address), len(address + 16)), (0, Some(100), None));
+        assert_eq!([address + 16, address, address].map(free), [false, true, false]);
+        assert_eq!(pool.stats().allocated_bytes, 0);
+    }
+
+    #[test]
+    fn a_resize_keeps_the_contents_and_a_large_one_needs_no_second_copy() {
+        let _pool = fresh_pool(Some(64 * MIB));
+        let mut address = alloc(8);
+        // SAFETY: the allocation is this test's, and always has at least 8 bytes.
+        unsafe {
+            pointer(address).cast::<u64>().write(42);
+            for bytes in [4096, 40 * MIB, 56 * MIB, 64] {
+                address = resize(address, len(address).unwrap(), bytes).unwrap();
+                assert_eq!(pointer(address).cast::<u64>().read(), 42);
+            }
+            assert!(resize(address, 64, 80 * MIB).is_err());
+        }
+        assert_eq!(len(address), Some(64));
+        free_all([address]);
+    }
+
+    #[test]
+    fn running_out_names_the_lines_that_hold_most_first() {
+        let _pool = fresh_pool(Some(20 * MIB));
+        let kept = [(3, 2), (3, 2), (9, 12)].map(|(line, mib)| {
+            go_to_line(line);
+            alloc(mib * MIB)
+        });
+        assert_eq!(api::attempt(|| super::alloc(8 * MIB, 16).map(drop)), Status::OutOfMemory);
+        let report = api::take_failure().unwrap();
+        let holders = "held by train.py:9 in step: 12.0 MiB in 1 allocation\n          \
+                       train.py:3 in step: 4.0 MiB in 2 allocations";
+        assert!(report.ends_with(holders), "{report}");
+        assert_eq!(api::take_failure(), None);
+        free_all(kept);
+    }
+
+    #[test]
+    fn very_many_small_allocations_share_slabs_which_go_with_the_last() {
+        let (_turn, pool) = fresh_pool(None);
+        let mut addresses = Vec::from_iter((0..30_000).map(|_| alloc(48)));
+        assert!(pool.device().stats().allocations < 20_000);
+        addresses.sort_unstable();
+        assert!(addresses.windows(2).all(|pair| pair[0] + 48 <= pair[1]));
+        free_all(addresses);
+        assert_eq!(pool.stats().allocated_bytes, 0);
+    }
+
+    #[test]
+    fn freed_memory_goes_back_at_once_until_it_is_taken_again() {
+        let (_turn, pool) = fresh_pool(None);
+        let reserved_after_a_step = || {
+            free_all([alloc(200 * MIB)]);
+            pool.reserved_bytes()
+        };
+        assert!(reserved_after_a_step() <= 32 * MIB);
+        assert_eq!(reserved_after_a_step(), 200 * MIB);
+        trim();
+        assert_eq!(pool.reserved_bytes(), 0);
+    }
 }

@@ -1,4 +1,4 @@
-//! The buffers that clients know only by their addresses.
+//! The CPU's buffers, which clients know only by their addresses.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -8,13 +8,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard};
 
 use highwater::cpu::ram::HugePages;
-use highwater::{Buffer, Error, Pool, Result, Stream};
+use highwater::{Buffer, Error, Pool, Result};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::host::slabs::SLABS;
-use super::lines::{self, Line};
-use super::{frames, pools};
-use crate::{call_sites, lock};
+use crate::caller::{self, Line};
+use crate::host::slabs::SLABS;
+use crate::{lines, lock, pools};
 
 /// What PyTorch's own CUDA allocator gives, and so what kernels have come to expect.
 const CUDA_ALIGNMENT_BYTES: u64 = 512;
@@ -32,7 +31,7 @@ static IS_CROWDED: AtomicBool = AtomicBool::new(false);
 #[repr(align(64))]
 struct Shard(Mutex<Table>);
 
-/// By address, which CUDA keeps apart between devices and from the host's.
+/// By address.
 pub type Table = FxHashMap<u64, Live>;
 
 pub struct Live {
@@ -40,8 +39,6 @@ pub struct Live {
     pub huge_pages: Option<Box<HugePages>>,
     pub buffer: Buffer,
     pub line: Option<&'static Line>,
-    /// Other devices' streams that use the buffer. Its pool cannot watch them.
-    peers: Vec<Stream>,
 }
 
 fn shard(address: u64) -> MutexGuard<'static, Table> {
@@ -58,7 +55,7 @@ pub fn lock_each() -> impl Iterator<Item = MutexGuard<'static, Table>> {
 pub fn place(pool: &Pool, ordinal: c_int, bytes: u64, keep: impl FnOnce(Buffer, u64)) -> Result<()> {
     let mask = if ordinal == pools::CPU { 0 } else { CUDA_ALIGNMENT_BYTES - 1 };
     let bytes = bytes.saturating_add(mask) & !mask;
-    if !call_sites::is_wanted() {
+    if !caller::is_stack_wanted() {
         let buffer = pool.alloc(bytes)?;
         // Only the user's own arrays in the pool can leave a gap that is not aligned.
         if let Some(address) = buffer.address().filter(|address| address & mask == 0) {
@@ -71,7 +68,7 @@ pub fn place(pool: &Pool, ordinal: c_int, bytes: u64, keep: impl FnOnce(Buffer, 
 
 #[cold]
 fn place_slowly(pool: &Pool, bytes: u64, alignment: u64) -> Result<(Buffer, u64)> {
-    lines::under_stack(|| {
+    caller::under_stack(|| {
         let mut buffer = pool.alloc(bytes)?;
         if buffer.address().is_some_and(|address| address % alignment != 0) {
             drop(buffer);
@@ -84,22 +81,18 @@ fn place_slowly(pool: &Pool, bytes: u64, alignment: u64) -> Result<(Buffer, u64)
 }
 
 /// No bytes have the address 0, as on PyTorch's own allocator.
-///
-/// # Safety
-///
-/// As [`pools::with_handle`].
 #[inline]
-pub unsafe fn alloc(bytes: u64, ordinal: c_int, stream: usize) -> Result<u64> {
+pub fn alloc(bytes: u64) -> Result<u64> {
     if bytes == 0 {
         return Ok(0);
     }
-    let (line, placed) = (frames::users_line(), Cell::new(0));
+    let (line, placed) = (caller::line(), Cell::new(0));
     let keep = |buffer, address| {
-        keep(address, Live { huge_pages: None, buffer, line, peers: Vec::new() });
+        keep(address, Live { huge_pages: None, buffer, line });
         placed.set(address);
     };
-    // SAFETY: the caller's promise.
-    unsafe { pools::with_handle(ordinal, stream, |handle| place(&handle.pool, ordinal, bytes, keep)) }
+    // SAFETY: the CPU takes no stream.
+    unsafe { pools::with_handle(pools::CPU, 0, |handle| place(&handle.pool, pools::CPU, bytes, keep)) }
         .map(|()| placed.get())
 }
 
@@ -134,34 +127,6 @@ pub fn take(address: u64) -> Option<Live> {
 /// `None` if the memory is not ours. `change` calls no pool.
 pub fn update<T>(address: u64, change: impl FnOnce(&mut Live) -> T) -> Option<T> {
     shard(address).get_mut(&address).map(change)
-}
-
-/// Frees a CUDA tensor. False if the memory is not ours.
-#[inline]
-pub fn free(address: u64) -> bool {
-    let Some(Live { buffer, peers, .. }) = take(address) else { return false };
-    if peers.iter().any(|stream| stream.sync().is_err()) {
-        // Work may still use it.
-        std::mem::forget(buffer);
-    }
-    true
-}
-
-/// Ignores memory that is not ours, such as a tensor's from DLPack.
-///
-/// # Safety
-///
-/// `stream` is a `cudaStream_t` that is never destroyed.
-pub unsafe fn record_stream(address: u64, stream: usize) -> Result<()> {
-    let Some(device) = shard(address).get(&address).map(|live| live.buffer.device().clone()) else { return Ok(()) };
-    // SAFETY: the caller's promise.
-    let stream = unsafe { pools::stream(&device, stream) }?;
-    match shard(address).get_mut(&address) {
-        Some(live) if *stream.device() == device => live.buffer.record_stream(&stream)?,
-        Some(live) if !live.peers.contains(&stream) => live.peers.push(stream),
-        _ => {}
-    }
-    Ok(())
 }
 
 /// The error's message, and if memory ran out, the lines that hold it.

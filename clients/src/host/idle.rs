@@ -17,8 +17,7 @@ use std::{mem, ptr};
 
 use highwater::Pool;
 
-use crate::clients::pools;
-use crate::lock;
+use crate::{lock, pools};
 
 /// The pool is looked at each time that this much has been allocated or freed.
 const REVIEW_BYTES: u64 = 1 << 20;
@@ -209,4 +208,18 @@ pub fn stop_thread() {
     let Some(handle) = ({ lock(&KEEPER).thread.take() }) else { return };
     handle.thread().unpark();
     _ = handle.join();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::MIB;
+
+    #[test]
+    fn only_what_stayed_idle_through_every_tick_goes_back() {
+        let mut keeper = Keeper::NEW;
+        let ticks = [100, 100, 30, 100, 100, 100].map(|mib| keeper.tick(mib * MIB));
+        assert_eq!(ticks, [None, None, None, None, None, Some(30 * MIB)]);
+        assert_eq!(keeper.tick(70 * MIB), None);
+    }
 }

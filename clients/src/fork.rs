@@ -8,13 +8,12 @@
 use std::cell::Cell;
 use std::sync::{MutexGuard, Once};
 
-use super::host::idle::{KEEPER, Keeper};
-use super::host::inherited::{FREED, Freed};
-use super::host::slabs::{SLABS, Slabs};
-use super::lines::{LINES, Lines};
-use super::pools::{POOLS, Pools};
-use super::{frames, live};
-use crate::lock;
+use crate::host::idle::{KEEPER, Keeper};
+use crate::host::inherited::{FREED, Freed};
+use crate::host::slabs::{SLABS, Slabs};
+use crate::lines::{LINES, Lines};
+use crate::pools::{POOLS, Pools};
+use crate::{caller, live, lock};
 
 struct Held {
     pools: MutexGuard<'static, Pools>,
@@ -46,7 +45,9 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    frames::forget_parents_threads();
+    if let Some(hooks) = caller::HOOKS.get() {
+        (hooks.forked)();
+    }
     if let Ok(Some(mut held)) = HELD.try_with(Cell::take) {
         held.pools.leave_to_parent();
         held.slabs.leave_to_parent();
