@@ -27,5 +27,5 @@ pub use analysis::{Cause, DeviceExplanation, Explanation, Failure, Growth, Holde
 pub use cards::{Card, Maker};
 pub use error::Error;
 pub use output::Output;
-pub use recording::{Lack, Recording};
+pub use recording::{Failures, Lack, Recording};
 pub use show::{Comparison, Replayed};

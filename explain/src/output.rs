@@ -14,6 +14,8 @@ const HEAD_BYTES: u64 = 512;
 pub enum Output {
     Page,
     Snapshot,
+    /// Whatever a program's own code saves under a name that it chose. It replaces any file, once it is whole.
+    Any,
 }
 
 impl Output {
@@ -32,6 +34,7 @@ impl Output {
         let has = |part: &[u8]| head.windows(part.len()).any(|window| window == part);
         let (noun, is_ours) = match self {
             Self::Page => ("page of highwater's", head.starts_with(b"<!DOCTYPE html>") && has(b"<title>highwater")),
+            Self::Any => return Ok(()),
             // Our entry is the first of the pickle. One from a real device may be a job's only recording.
             Self::Snapshot => {
                 ("snapshot of a simulated device", head.starts_with(&[0x80]) && has(b"dropped_entries") && has(b"sim:"))

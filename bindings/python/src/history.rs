@@ -1,6 +1,5 @@
 //! The history of allocations, saved for PyTorch's memory viewer.
 
-use std::fs::File;
 use std::path::PathBuf;
 
 use highwater::explain::{Output, Recording};
@@ -43,7 +42,7 @@ impl History {
 
     /// Writes the pickle that PyTorch's memory viewer reads. Recording goes on.
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        Ok(py.detach(|| self.log.snapshot().write_pickle(File::create(path)?))?)
+        Ok(py.detach(|| Output::Any.write(&path, |file| self.log.snapshot().write_pickle(file)))?)
     }
 
     /// What `highwater explain` says of the history so far, in words or as JSON.

@@ -131,5 +131,9 @@ pub fn failure(run: &Run<'_>) -> Option<String> {
         site => format!(", from {}", escaped(site)),
     };
     let unit = if run.trace.is_from_csv() { "line" } else { "event" };
+    // The report ends with what this one request lacks, where the verdict has what all of them do.
+    let (has_shortfall, error) =
+        (matches!(error, Error::OutOfMemory(it) if it.shortfall_bytes.is_some()), error.to_string());
+    let error = error.rsplit_once('\n').filter(|_| has_shortfall).map_or(&*error, |(figures, _)| figures);
     Some(format!("{error}\n  at {unit} {line}, in pass {pass}: {action} {bytes} bytes{tag}{site}"))
 }

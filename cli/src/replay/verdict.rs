@@ -51,9 +51,9 @@ impl Verdict {
                 .map(|room| room.saturating_sub(needed(room).map_or(reserved, |bytes| bytes.min(reserved)))),
             missing_bytes: report.and_then(|report| past_room().or(report.shortfall_bytes)),
             is_lower_bound: recording.is_lower_bound(index),
-            has_died: failures.is_some_and(|(.., is_final)| is_final),
-            recorded_failure_bytes: failures.map(|(_, bytes, _)| bytes),
-            recorded_failures: failures.map_or(0, |(count, ..)| count),
+            has_died: failures.is_some_and(|it| it.has_died),
+            recorded_failure_bytes: failures.map(|it| it.last_bytes),
+            recorded_failures: failures.map_or(0, |it| it.count),
         }
     }
 }

@@ -121,7 +121,7 @@ impl Trace {
     /// ```
     #[doc(hidden)]
     pub fn is_from_csv(&self) -> bool {
-        self.is_from_csv || self.stacks.is_empty()
+        self.is_from_csv
     }
 
     /// The stack of each location.

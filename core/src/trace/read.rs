@@ -85,7 +85,7 @@ fn read_rows(mut rows: Rows<impl Read>, columns: &Columns, max: Limits) -> Resul
     if let count @ 1.. = checker.unsized_frees {
         warnings.push(format!("frees with neither an allocation nor a size were passed over: {count}"));
     }
-    Ok(Trace { warnings, ..checker.finish().map_err(|cause| rows.error(cause))? })
+    Ok(Trace { warnings, is_from_csv: true, ..checker.finish().map_err(|cause| rows.error(cause))? })
 }
 
 fn why_no_header(start: &[u8]) -> &'static str {

@@ -3,7 +3,7 @@
 use super::growth::Kind;
 use super::holders::Live;
 use super::{Cause, DeviceExplanation, Failure, Growth, logged};
-use crate::recording::{Format, Lack, Phase, Recording, Role, Track, UNKNOWN};
+use crate::recording::{Format, Lack, NONE, Phase, Recording, Role, Track, UNKNOWN};
 use crate::text::{percent, shown, size};
 
 pub fn of(recording: &Recording, track: &Track, device: &DeviceExplanation) -> Vec<String> {
@@ -30,7 +30,8 @@ pub fn of(recording: &Recording, track: &Track, device: &DeviceExplanation) -> V
         let knows_live_bytes = !track.lacks.contains(&Lack::EarlierBuffers);
         advice.extend(logged::use_less(failure, recording.origins.phase(refusal.origin), knows_live_bytes));
     } else if (cure.is_none() || is_mostly_live) && failure.piled_bytes < failure.live_bytes / 4 {
-        advice.extend(use_less(recording, &Live::at(recording, track, refusal.position), failure));
+        let live = Live::at(recording, track, refusal.position);
+        advice.extend(unusual(track, device, failure).or_else(|| use_less(recording, &live, failure)));
         advice.extend(share_out(recording, track, failure));
         // A leak that is smaller than the request was not what stood in its way.
         advice.rotate_left(usize::from(!device.growing.is_empty() && failure.piled_bytes < failure.requested_bytes));
@@ -45,6 +46,11 @@ fn is_of_pytorch(recording: &Recording) -> bool {
 
 fn stop_growth(recording: &Recording, Growth { site, label, kind, .. }: &Growth) -> String {
     match kind {
+        Kind::Gradients => {
+            "What piles up is made in the backward pass. Find the list or hook that keeps gradients from step \
+                            to step, or a backward(create_graph=True)."
+                .to_owned()
+        }
         _ if site == UNKNOWN => "Record with stacks, to see which line makes the buffers that pile up.".to_owned(),
         Kind::Larger => {
             format!("The buffers of {label} get larger with each step, as a cache or its inputs do. Cap their length.")
@@ -55,6 +61,18 @@ fn stop_growth(recording: &Recording, Growth { site, label, kind, .. }: &Growth)
         ),
         _ => format!("Find the list, cache or autograd graph that keeps the buffers of {label} from step to step."),
     }
+}
+
+/// Where the same call has asked for far less in each of the steps before.
+fn unusual(track: &Track, device: &DeviceExplanation, failure: &Failure) -> Option<String> {
+    // The last bound but one may be the start of the step that failed.
+    let ([_, .., end, _], origin) = (&device.step_bounds[..], track.last_refusal?.origin) else { return None };
+    let earlier = track.buffers.iter().filter(|it| it.origin == origin && it.from as usize <= *end);
+    let (count, most) = earlier.fold((0, 0), |(count, most), buffer| (count + 1, buffer.bytes.max(most)));
+    (origin != NONE && count > 1 && failure.requested_bytes / 2 >= most).then(|| {
+        let most = size(most);
+        format!("That call asked for at most {most} in earlier steps, so this input is unusual. Cap, split or skip it.")
+    })
 }
 
 /// By the part of the step that holds most.

@@ -88,20 +88,10 @@ impl Failure {
         let total_bytes = track.total_bytes.or(guessed);
         let piled_bytes =
             growing.iter().filter(|it| it.kind != Kind::Larger).map(|it| it.bytes).sum::<u64>().min(live_bytes);
-        let idle_bytes = refusal.reserved_bytes.unwrap_or(0).saturating_sub(live_bytes);
-        let cause = match cause(&refusal, live_bytes, total_bytes) {
-            // The CPU's allocator keeps nothing idle.
-            _ if track.is_cpu() && recording.format == Format::ProfilerTrace => Cause::LiveBytes,
-            Cause::Unknown if total_bytes.is_some_and(|total| live_bytes.saturating_add(refusal.bytes) > total) => {
-                Cause::LiveBytes
-            }
-            // Joining the idle memory would only have put the failure off.
-            Cause::Fragmentation if piled_bytes > idle_bytes => Cause::LiveBytes,
-            Cause::Fragmentation if others_bytes(&refusal, track) > idle_bytes.max(live_bytes / 10) => {
-                Cause::OtherProcesses
-            }
-            cause => cause,
-        };
+        // The CPU's allocator keeps nothing idle.
+        let is_malloc = track.is_cpu() && refusal.reserved_bytes.is_none() && recording.format != Format::Log;
+        let figures = Figures { live_bytes, piled_bytes, total_bytes, is_total_stated: track.total_bytes.is_some() };
+        let cause = if is_malloc { Cause::LiveBytes } else { cause(&refusal, figures) };
         Some(Self {
             requested_bytes: refusal.bytes,
             cause,
@@ -110,7 +100,7 @@ impl Failure {
             reserved_bytes: refusal.reserved_bytes,
             device_free_bytes: refusal.device_free_bytes,
             count: track.refusal_count,
-            is_final: track.ends_in_failure(),
+            is_final: track.has_died,
             holders: live.holders(),
             label: origins.label(site),
             via: origins.via(refusal.origin).map(|via| origins.describe(via)),
@@ -130,17 +120,17 @@ impl Failure {
     }
 }
 
-/// The least that other processes held, where the file says so, or has the card's total and what was free.
-fn others_bytes(refusal: &Refusal, track: &Track) -> u64 {
-    let outside = || {
-        let (total, reach) = (track.total_bytes?, refusal.reserved_bytes?.saturating_add(refusal.device_free_bytes?));
-        total.checked_sub(reach.saturating_add(OWN_OVERHEAD_BYTES + total / 64))
-    };
-    refusal.others_bytes.or_else(outside).unwrap_or(0)
+struct Figures {
+    live_bytes: u64,
+    piled_bytes: u64,
+    total_bytes: Option<u64>,
+    is_total_stated: bool,
 }
 
-fn cause(refusal: &Refusal, live_bytes: u64, total_bytes: Option<u64>) -> Cause {
-    let (asked, Some(reserved)) = (refusal.bytes, refusal.reserved_bytes) else { return Cause::Unknown };
+fn cause(refusal: &Refusal, Figures { live_bytes, piled_bytes, total_bytes, is_total_stated }: Figures) -> Cause {
+    let is_past_total = total_bytes.is_some_and(|total| live_bytes.saturating_add(refusal.bytes) > total);
+    let unknown = if is_past_total { Cause::LiveBytes } else { Cause::Unknown };
+    let (asked, Some(reserved)) = (refusal.bytes, refusal.reserved_bytes) else { return unknown };
     let (free, idle) = (refusal.device_free_bytes.unwrap_or(0), reserved.saturating_sub(live_bytes));
     let outside = total_bytes.map(|total| total.saturating_sub(reserved).saturating_sub(free));
     let fits_with = |bytes: u64| asked <= free.saturating_add(bytes);
@@ -148,31 +138,28 @@ fn cause(refusal: &Refusal, live_bytes: u64, total_bytes: Option<u64>) -> Cause 
     if asked.saturating_add(SEGMENT_BYTES) <= free || refusal.limit_bytes.is_some_and(is_past_limit) {
         return Cause::Limit;
     }
-    match outside {
+    match (refusal.device_free_bytes, outside) {
         // With no figure for what was free, that is most of what lies outside.
-        Some(outside)
-            if refusal.device_free_bytes.is_none() && fits_with(outside.saturating_sub(OWN_OVERHEAD_BYTES)) =>
-        {
-            return Cause::OtherProcesses;
-        }
-        None if refusal.device_free_bytes.is_none() && !fits_with(idle) => return Cause::Unknown,
+        (None, Some(outside)) if fits_with(outside.saturating_sub(OWN_OVERHEAD_BYTES)) => return Cause::OtherProcesses,
+        (None, None) if !fits_with(idle) => return unknown,
         _ => {}
     }
-    // Some memory is always idle, so a hundredth of it is no fragmentation.
-    if fits_with(idle) && idle > reserved / 100 {
-        let kept = refusal.idle.unwrap_or_default();
-        let own = idle.saturating_sub(kept.other_streams_bytes).saturating_sub(kept.private_pools_bytes);
-        return match fits_with(own) {
-            true => Cause::Fragmentation,
-            false if kept.private_pools_bytes > kept.other_streams_bytes => Cause::PrivatePools,
-            false => Cause::OtherStreams,
-        };
-    }
+    // What other processes held: as stated, or all that lies outside but a context, where that is more than our own could be.
     let own_bytes = OWN_OVERHEAD_BYTES + total_bytes.unwrap_or(0) / 64;
-    let guessed = outside.filter(|&bytes| bytes > own_bytes && refusal.device_free_bytes.is_some());
-    // As with idle memory, a hundredth is not to blame.
-    match refusal.others_bytes.or(guessed.map(|bytes| bytes - CONTEXT_BYTES)) {
-        Some(others) if others > reserved / 100 && fits_with(idle.saturating_add(others)) => Cause::OtherProcesses,
-        _ => Cause::LiveBytes,
+    let beyond_own = outside.filter(|&bytes| bytes > own_bytes && refusal.device_free_bytes.is_some());
+    let others = refusal.others_bytes.or(beyond_own.map(|bytes| bytes - CONTEXT_BYTES)).unwrap_or(0);
+    // Some memory is always idle or another's, so a hundredth is not to blame.
+    if !fits_with(idle) || idle <= reserved / 100 {
+        let is_others = others > reserved / 100 && fits_with(idle.saturating_add(others));
+        return if is_others { Cause::OtherProcesses } else { Cause::LiveBytes };
+    }
+    let kept = refusal.idle.unwrap_or_default();
+    match fits_with(idle.saturating_sub(kept.other_streams_bytes).saturating_sub(kept.private_pools_bytes)) {
+        false if kept.private_pools_bytes > kept.other_streams_bytes => Cause::PrivatePools,
+        false => Cause::OtherStreams,
+        // Joining the idle memory would only have put the failure off.
+        true if piled_bytes > idle => Cause::LiveBytes,
+        true if is_total_stated && others > idle.max(live_bytes / 10) => Cause::OtherProcesses,
+        true => Cause::Fragmentation,
     }
 }

@@ -1,14 +1,17 @@
 //! What keeps growing from step to step.
 //!
-//! Buffers are followed by *source*: their site, what allocated for it, and their phase. A source's *floor* in a step is the least that it holds there. Unlike the peak, that does not follow the batch. It
-//! *rises* when it has more buffers than in any step before.
+//! Buffers are followed by *source*: their site, what allocated for it, and their phase. A source's *floor* in a step is
+//! the least that it holds there. Unlike the peak, that does not follow the batch. It *rises* when it has more buffers than
+//! in any step before.
 
+use std::cell::LazyCell;
 use std::cmp::Reverse;
 
 use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::holders::MAX_LISTED;
+use super::innocent::{follows_the_inputs, may_be_gradients};
 use crate::recording::{Origins, Phase, Site, Track};
 use crate::text::shown;
 
@@ -46,6 +49,8 @@ pub enum Kind {
     More,
     /// Several of a forward pass's buffers a step, as an autograd graph keeps them.
     Activations,
+    /// Those of a backward pass.
+    Gradients,
 }
 
 /// The sites that gained something, each list largest first.
@@ -55,6 +60,15 @@ pub struct Gains {
     /// Those that may go on growing, or may not.
     pub doubtful: Vec<Growth>,
     pub slight: Vec<Growth>,
+    /// Those that piled up, and then stopped or were let go. Their bytes are the most that they held.
+    pub bounded: Vec<Growth>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Outlook {
+    Sure,
+    Doubtful,
+    Bounded,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -91,6 +105,7 @@ struct Series {
     live: Level,
     /// The most buffers that it had at once before the first step.
     most_before: u64,
+    most_bytes: u64,
     /// The step that is under way, and its floor so far.
     step: usize,
     floor: Level,
@@ -149,6 +164,7 @@ impl Series {
             true => Level { bytes: held + bytes, count: count + 1 },
             false => Level { bytes: held - bytes, count: count - 1 },
         };
+        self.most_bytes = self.most_bytes.max(self.live.bytes);
         if self.step == 0 {
             self.most_before = self.most_before.max(self.live.count);
         }
@@ -167,8 +183,9 @@ impl Series {
         self.rises.may_go_on(self.step - 1) && !is_warm_up
     }
 
-    /// Whether it is sure to grow, if it may be growing at all.
-    fn is_sure(&self, phase: Phase) -> Option<bool> {
+    /// `None` if it never looked like growing.
+    fn outlook(&self, phase: Phase) -> Option<Outlook> {
+        let sure_if = |is_sure| if is_sure { Outlook::Sure } else { Outlook::Doubtful };
         let (steps, never_falls) = (self.step - 1, self.fallen_bytes <= self.gain() / 10);
         if self.piles_up(phase) {
             // A few results are often collected, used and freed, as in an evaluation after each epoch.
@@ -177,10 +194,11 @@ impl Series {
             let least_rises = if is_kept { LEAST_RISES } else { LEAST_RISES_IF_FREED };
             // An optimizer's state is bounded, though it is made only as each parameter is first used.
             let is_on_time = steps - self.rises.last < 3 * self.rises.longest_wait / 2 && phase != Phase::Optimizer;
-            return is_new.then_some(never_falls && is_on_time && self.rises.count >= least_rises);
+            return is_new.then(|| sure_if(never_falls && is_on_time && self.rises.count >= least_rises));
         }
         let enlarges = never_falls && self.enlargements.may_go_on(steps) && self.enlargements.last > self.rises.last;
-        enlarges.then_some(self.enlargements.count >= LEAST_ENLARGEMENTS.max(steps / 4))
+        let larger = enlarges.then(|| sure_if(self.enlargements.count >= LEAST_ENLARGEMENTS.max(steps / 4)));
+        larger.or((self.rises.count >= LEAST_RISES).then_some(Outlook::Bounded))
     }
 }
 
@@ -197,53 +215,62 @@ struct Sum {
 
 /// `bounds` are the positions at which the steps start, and that at which the last one ends.
 pub fn find(origins: &Origins, track: &Track, bounds: &[usize]) -> Gains {
-    let (series, total) = follow(origins, track, bounds);
-    // A buffer that outgrows its last copy raises the peak by twice its gain at most. Longer inputs raise it by far more.
-    let swings = super::steps::swings(track, bounds);
-    let follows_the_inputs = swings[swings.len() - 1].1.saturating_sub(swings[1].1) / 3 > total.gain();
-    let mut sums = IndexMap::<(Site, bool), Sum>::new();
-    for series in series.iter().filter(|series| series.gain() > 0) {
-        let origin = series.origin;
+    let (series, places, total) = follow(origins, track, bounds);
+    let follows_the_inputs = LazyCell::new(|| follows_the_inputs(origins, track, bounds));
+    let like_gradients = LazyCell::new(|| may_be_gradients(origins, track, bounds, &places, series.len()));
+    let mut sums = IndexMap::<(Site, Outlook), Sum>::new();
+    for (place, series) in series.iter().enumerate().filter(|(_, series)| series.gain() > 0) {
+        let (origin, phase) = (series.origin, origins.phase(series.origin));
         // What makes half of the rise to the peak and is then let go is no leak, but neither is it steady.
         let comes_and_goes = series.rises.count >= LEAST_RISES
             && series.fallen_bytes.min(series.gain()) > track.peak_bytes.saturating_sub(total.second.bytes) / 2;
-        let Some(is_sure) = series.is_sure(origins.phase(origin)).or(comes_and_goes.then_some(false)) else { continue };
-        let is_sure = is_sure && (series.piles_up(origins.phase(origin)) || !follows_the_inputs);
-        let sum = sums.entry((origins.site(origin), is_sure)).or_default();
-        sum.bytes = sum.bytes.saturating_add(series.gain());
+        let outlook = match series.outlook(phase) {
+            Some(Outlook::Bounded) | None if comes_and_goes => Outlook::Doubtful,
+            Some(Outlook::Sure) if series.piles_up(phase) && like_gradients[place] => Outlook::Doubtful,
+            Some(Outlook::Sure) if !series.piles_up(phase) && *follows_the_inputs => Outlook::Doubtful,
+            Some(outlook) => outlook,
+            None => continue,
+        };
+        let sum = sums.entry((origins.site(origin), outlook)).or_default();
+        let bytes = if outlook == Outlook::Bounded { series.most_bytes } else { series.gain() };
+        sum.bytes = sum.bytes.saturating_add(bytes);
         sum.bytes_per_step = sum.bytes_per_step.saturating_add(series.gain() / (series.step as u64 - 3).max(1));
-        sum.piles_up |= series.piles_up(origins.phase(origin));
+        sum.piles_up |= series.piles_up(phase) || outlook == Outlook::Bounded;
         sum.buffers += series.highest.count - series.second.count;
         sum.largest = sum.largest.max((series.gain(), origin));
     }
     sums.sort_by_cached_key(|_, sum| Reverse(sum.bytes));
 
     let (least, mut gains) = (LEAST_BYTES.min(track.peak_bytes / 100).max(1), Gains::default());
-    for ((site, is_sure), Sum { bytes, bytes_per_step, buffers, piles_up, largest: (_, origin) }) in
+    for ((site, outlook), Sum { bytes, bytes_per_step, buffers, piles_up, largest: (_, origin) }) in
         sums.into_iter().take(MAX_LISTED)
     {
         let kind = match (piles_up, origins.phase(origin)) {
             (false, _) => Kind::Larger,
             (true, Phase::Forward) if buffers >= 2 * (bytes / bytes_per_step.max(1)) => Kind::Activations,
+            (true, Phase::Backward) => Kind::Gradients,
+            // On a card, the backward pass runs on a thread that has no Python frames.
+            (true, _) if site == Site::Unknown && origins.has_source_lines() => Kind::Gradients,
             (true, _) => Kind::More,
         };
         let function = origins.function(origin).map_or(String::new(), |name| format!(" in {}", shown(name)));
         let label =
             if site == Site::Unknown { "memory of unknown origin".to_owned() } else { origins.label(site) + &function };
         let growth = Growth { site: origins.full_name(site), bytes, bytes_per_step, label, kind };
-        match (bytes >= least || (is_sure && bytes_per_step >= LEAST_BYTES_PER_STEP), is_sure) {
+        match (bytes >= least || (outlook == Outlook::Sure && bytes_per_step >= LEAST_BYTES_PER_STEP), outlook) {
             // What only takes the place of other buffers is no sure growth.
-            (true, true) if total.gain() >= bytes / 2 => gains.sure.push(growth),
+            (true, Outlook::Sure) if total.gain() >= bytes / 2 => gains.sure.push(growth),
+            (true, Outlook::Bounded) => gains.bounded.push(growth),
             (true, _) => gains.doubtful.push(growth),
-            (false, true) => gains.slight.push(growth),
-            (false, false) => {}
+            (false, Outlook::Sure) => gains.slight.push(growth),
+            (false, _) => {}
         }
     }
     gains
 }
 
-/// The series of each source, and that of all together.
-fn follow(origins: &Origins, track: &Track, bounds: &[usize]) -> (Vec<Series>, Series) {
+/// The series of each source, the place among them of each origin's, and the series of all together.
+fn follow(origins: &Origins, track: &Track, bounds: &[usize]) -> (Vec<Series>, Vec<usize>, Series) {
     let mut sources = IndexMap::<_, _, foldhash::fast::RandomState>::default();
     let place = |origin| {
         let source = sources.entry((origins.site(origin), origins.via(origin), origins.phase(origin)));
@@ -268,5 +295,5 @@ fn follow(origins: &Origins, track: &Track, bounds: &[usize]) -> (Vec<Series>, S
         series[places[buffer.origin as usize]].change(buffer.bytes, is_allocation);
     }
     series.iter_mut().for_each(Series::note_if_in_keeping);
-    (series, total)
+    (series, places, total)
 }

@@ -9,14 +9,14 @@ impl Recording {
     #[doc(hidden)]
     pub fn is_lower_bound(&self, index: i64) -> bool {
         let lacks = self.track(index).map(|track| of(self, track)).unwrap_or_default();
-        lacks.iter().any(|&lack| lack != Lack::Stacks) || self.tracks.iter().any(Track::ends_in_failure)
+        lacks.iter().any(|&lack| lack != Lack::Stacks) || self.tracks.iter().any(|track| track.has_died)
     }
 }
 
 pub fn of(recording: &Recording, track: &Track) -> Vec<Lack> {
     let seen = [
         (Lack::History, !track.has_history()),
-        (Lack::End, track.ends_in_failure()),
+        (Lack::End, track.has_died),
         (Lack::Stacks, !recording.origins.has_source_lines()),
     ];
     track.lacks.iter().copied().chain(seen.into_iter().filter_map(|(lack, holds)| holds.then_some(lack))).collect()

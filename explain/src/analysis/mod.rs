@@ -4,6 +4,7 @@ mod advice;
 mod failure;
 mod growth;
 mod holders;
+mod innocent;
 mod lacks;
 mod limit;
 mod logged;
@@ -18,7 +19,6 @@ pub use failure::{Cause, Failure};
 pub use growth::Growth;
 pub(crate) use growth::Kind as GrowthKind;
 pub use holders::{Holder, Share};
-pub(crate) use steps::find as step_bounds;
 pub(crate) use trend::Rounds;
 pub use trend::Trend;
 
@@ -93,6 +93,12 @@ pub struct DeviceExplanation {
     /// What piles up in a steady job, too slowly to matter.
     #[serde(skip)]
     pub(crate) slight: Vec<Growth>,
+    /// What piles up there only so far.
+    #[serde(skip)]
+    pub(crate) bounded: Vec<Growth>,
+    /// The positions at which the steps start, and that at which the last one ends.
+    #[serde(skip)]
+    pub(crate) step_bounds: Vec<usize>,
 }
 
 impl Recording {
@@ -119,7 +125,8 @@ impl Recording {
 
     fn explain_device(&self, track: &Track, limit: Option<u64>) -> DeviceExplanation {
         let (origins, peak) = (&self.origins, holders::Live::at(self, track, track.peak_position));
-        let trend::Verdict { trend, rounds, gains } = trend::Verdict::of(self, track);
+        let step_bounds = steps::find(self, track);
+        let trend::Verdict { trend, rounds, gains, bounded } = trend::Verdict::of(origins, track, &step_bounds);
         let gains_if = |wanted| if trend == wanted { gains.clone() } else { Vec::new() };
         let (growing, Rounds::Steps(steps) | Rounds::Loop(steps, _)) = (gains_if(Trend::Growing), &rounds);
         let failure = Failure::of(self, track, &growing);
@@ -153,7 +160,9 @@ impl Recording {
             kind: track.kind,
             is_logged: self.format == Format::Log,
             slight: gains_if(Trend::Steady),
+            bounded,
             rounds,
+            step_bounds,
         }
     }
 }

@@ -25,17 +25,6 @@ pub fn find(recording: &Recording, track: &Track) -> Vec<usize> {
     if trained.len() > marked.len() { trained } else { marked }
 }
 
-/// The least and the most that is live in each step.
-pub fn swings(track: &Track, bounds: &[usize]) -> Vec<(u64, u64)> {
-    let mut levels = track.changes().scan(0, |live, (buffer, is_allocation)| {
-        *live = if is_allocation { *live + buffer.bytes } else { *live - buffer.bytes };
-        Some(*live)
-    });
-    levels.by_ref().take(bounds[0]).for_each(drop);
-    let widen = |(least, most): (u64, u64), level: u64| (least.min(level), most.max(level));
-    bounds.array_windows().map(|[start, end]| levels.by_ref().take(end - start).fold((u64::MAX, 0), widen)).collect()
-}
-
 /// A step is a forward pass and the backward pass that follows it.
 fn of_training(recording: &Recording, track: &Track) -> Vec<usize> {
     let (halves, mut bounds) = (halves(recording), Vec::new());

@@ -5,9 +5,9 @@ use std::ops::Range;
 use serde::Serialize;
 
 use super::growth::{self, Gains, Growth, Kind};
+use super::loops;
 use super::steps::MIN_STEPS;
-use super::{loops, steps};
-use crate::recording::{Recording, Track};
+use crate::recording::{Origins, Track};
 
 /// Whether memory piles up as the job goes on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -35,21 +35,26 @@ pub struct Verdict {
     pub rounds: Rounds,
     /// What grows, what may, or else what is too slight to matter.
     pub gains: Vec<Growth>,
+    /// What piles up in a steady job, but only so far.
+    pub bounded: Vec<Growth>,
 }
 
 impl Verdict {
-    pub fn of(recording: &Recording, track: &Track) -> Self {
-        let (origins, bounds) = (&recording.origins, steps::find(recording, track));
+    fn new(trend: Trend, rounds: Rounds, gains: Vec<Growth>) -> Self {
+        Self { trend, rounds, gains, bounded: Vec::new() }
+    }
+
+    pub fn of(origins: &Origins, track: &Track, bounds: &[usize]) -> Self {
         let steps = Rounds::Steps(bounds.len().saturating_sub(1));
         let are_enough = bounds.len() > MIN_STEPS;
-        let Gains { sure, doubtful, slight } =
-            if are_enough { growth::find(origins, track, &bounds) } else { Gains::default() };
+        let Gains { sure, doubtful, slight, bounded } =
+            if are_enough { growth::find(origins, track, bounds) } else { Gains::default() };
         if !sure.is_empty() {
-            return Self { trend: Trend::Growing, rounds: steps, gains: sure };
+            return Self::new(Trend::Growing, steps, sure);
         }
         // A job may train and then evaluate, or never train. A loop within a step is over layers or parameters, unless that
         // step towers over the rest, as one with an evaluation in it may.
-        let towering = are_enough.then(|| towering_step(track, &bounds)).flatten();
+        let towering = are_enough.then(|| towering_step(track, bounds)).flatten();
         let after = bounds.last().copied().unwrap_or(track.earlier_count)..track.events.len();
         for found in [Some(after), towering.clone()]
             .into_iter()
@@ -63,14 +68,14 @@ impl Verdict {
                 gains.doubtful = std::mem::take(&mut gains.sure);
             }
             if !gains.sure.is_empty() {
-                return Self { trend: Trend::Growing, rounds, gains: gains.sure };
+                return Self::new(Trend::Growing, rounds, gains.sure);
             } else if !are_enough || !gains.doubtful.is_empty() {
-                return Self { trend: Trend::Unknown, rounds, gains: gains.doubtful };
+                return Self::new(Trend::Unknown, rounds, gains.doubtful);
             }
         }
         match are_enough && doubtful.is_empty() && towering.is_none() && loops::reach_the_peak(&bounds, track) {
-            true => Self { trend: Trend::Steady, rounds: steps, gains: slight },
-            false => Self { trend: Trend::Unknown, rounds: steps, gains: doubtful },
+            true => Self { bounded, ..Self::new(Trend::Steady, steps, slight) },
+            false => Self::new(Trend::Unknown, steps, doubtful),
         }
     }
 }
@@ -78,10 +83,21 @@ impl Verdict {
 /// The step with the peak, if that is over twice as far above what the job always holds as the median step's. The first
 /// step is left out, since it warms up.
 fn towering_step(track: &Track, bounds: &[usize]) -> Option<Range<usize>> {
-    let mut swings = steps::swings(track, &bounds[1..]);
+    let mut swings = swings(track, &bounds[1..]);
     let (base, middle) = (swings.iter().map(|&(least, _)| least).min()?, swings.len() / 2);
     let (_, usual) = *swings.select_nth_unstable_by_key(middle, |&(_, most)| most).1;
     let is_towering = track.peak_bytes - usual > usual.saturating_sub(base);
     let mut steps = bounds[1..].array_windows().map(|&[start, end]| start..end);
     steps.find(|step| is_towering && step.contains(&track.peak_position.saturating_sub(1)))
+}
+
+/// The least and the most that is live in each step.
+fn swings(track: &Track, bounds: &[usize]) -> Vec<(u64, u64)> {
+    let mut levels = track.changes().scan(0, |live, (buffer, is_allocation)| {
+        *live = if is_allocation { *live + buffer.bytes } else { *live - buffer.bytes };
+        Some(*live)
+    });
+    levels.by_ref().take(bounds[0]).for_each(drop);
+    let widen = |(least, most): (u64, u64), level: u64| (least.min(level), most.max(level));
+    bounds.array_windows().map(|[start, end]| levels.by_ref().take(end - start).fold((u64::MAX, 0), widen)).collect()
 }

@@ -10,7 +10,7 @@ mod track;
 pub use highwater_core::Role;
 pub use origins::{EARLIER, NONE, Origin, Origins, Site, Summary, UNKNOWN};
 pub use phase::{AUTOGRAD_ENGINE, Phase};
-pub use replay::{MARKER_FILE, OPERATOR_FILE};
+pub use replay::{Failures, MARKER_FILE, OPERATOR_FILE};
 pub use texts::Texts;
 pub use track::{Buffer, Idle, Kind, Lack, Refusal, Track};
 

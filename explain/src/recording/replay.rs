@@ -21,6 +21,15 @@ const CPU_PAGE_BYTES: u64 = 128 << 10;
 pub const OPERATOR_FILE: &str = "(operator)";
 pub const MARKER_FILE: &str = "(marker)";
 
+#[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
+pub struct Failures {
+    pub count: usize,
+    pub last_bytes: u64,
+    /// Whether the job died of the last.
+    pub has_died: bool,
+}
+
 impl Recording {
     /// The indices of the devices. First come those that ran out of memory, and the CPU is last; otherwise the largest
     /// is first.
@@ -89,11 +98,11 @@ impl Recording {
         self.track(index).map_or_else(|_| Sim::builder(capacity_bytes), |track| track.sim(capacity_bytes))
     }
 
-    /// How many of a device's requests failed, the size of the last, and whether the job died of it.
+    /// What a replay must know of a device's failed requests.
     #[doc(hidden)]
-    pub fn failures(&self, index: i64) -> Option<(usize, u64, bool)> {
+    pub fn failures(&self, index: i64) -> Option<Failures> {
         let track = self.track(index).ok()?;
-        Some((track.refusal_count, track.last_refusal?.bytes, track.ends_in_failure()))
+        Some(Failures { count: track.refusal_count, last_bytes: track.last_refusal?.bytes, has_died: track.has_died })
     }
 
     pub(crate) fn track(&self, index: i64) -> Result<&Track> {
@@ -120,7 +129,6 @@ impl Track {
 
     /// `names` gives an origin's tag and stack.
     fn build(&self, mut builder: TraceBuilder, names: impl Fn(u32) -> (u32, u32)) -> Result<Trace> {
-        let has_died = self.ends_in_failure();
         let request = |bytes, stream, origin| {
             let mut request = Request::new(bytes);
             (request.stream, (request.tag, request.stack)) = (stream, names(origin));
@@ -129,7 +137,7 @@ impl Track {
         let refuse = |builder: &mut TraceBuilder, position| {
             let Some(refusal) = self.last_refusal.filter(|refusal| refusal.position == position) else { return Ok(()) };
             let request = request(refusal.bytes, refusal.stream, refusal.origin);
-            if !has_died {
+            if !self.has_died {
                 return builder.fail(request);
             }
             let slot = builder.allocate(request)?;

@@ -104,6 +104,8 @@ pub struct Track {
     pub foreign_frees: HashMap<u32, u32>,
     /// How many of the first events stand for buffers that were live when the recording began.
     pub earlier_count: usize,
+    /// Whether those stand only for a sum, which is all that is known of them.
+    pub are_earlier_summed: bool,
     /// The position from which each value held. It is empty if the file does not say.
     pub reserved: Vec<(usize, u64)>,
     /// The positions at which the file says that a step began.
@@ -113,6 +115,8 @@ pub struct Track {
     /// Known after `finish`. The position is the first at which the peak stood.
     pub peak_bytes: u64,
     pub peak_position: usize,
+    /// Whether the job died of its last refusal.
+    pub has_died: bool,
     streams: HashMap<u64, u32>,
 }
 
@@ -134,7 +138,7 @@ impl Track {
     }
 
     /// An error's handlers may still allocate a little, as to save each live buffer. A job that goes on soon does more.
-    pub fn ends_in_failure(&self) -> bool {
+    fn ends_in_failure(&self) -> bool {
         self.last_refusal.is_some_and(|refusal| {
             let later = self.buffers.iter().filter(|buffer| buffer.from as usize > refusal.position);
             let (count, bytes) = later.fold((0, 0u64), |(count, sum), it| (count + 1, sum.saturating_add(it.bytes)));
@@ -235,6 +239,7 @@ impl Track {
             }
         }
         (self.peak_bytes, self.peak_position) = (peak.0, peak.1.max(shift));
+        self.has_died = self.ends_in_failure();
         Ok(self)
     }
 }

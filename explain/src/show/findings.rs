@@ -84,6 +84,10 @@ impl DeviceExplanation {
         };
         let (heading, text) = match (self.trend, &self.rounds, self.suspects.first()) {
             (Trend::Growing, ..) => ("Growing", format!("Over {over}, {}.", gains(&self.growing))),
+            (Trend::Steady, ..) if let Some(Growth { label, bytes, .. }) = self.bounded.first() => {
+                let pile = format!("{label} piles up as much as {}, and then stops or lets it go", size(*bytes));
+                ("Steady", format!("Nothing keeps growing over {over}. {pile}."))
+            }
             (Trend::Steady, ..) if self.slight.is_empty() => ("Steady", format!("Nothing piles up over {over}.")),
             (Trend::Steady, ..) => ("Steady", format!("Little piles up over {over}: {}.", gains(&self.slight))),
             (_, _, Some(Growth { label, bytes, .. })) => (

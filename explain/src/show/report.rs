@@ -10,7 +10,7 @@ use crate::text::{counted, percent, shown, size};
 const WIDTH: usize = 110;
 /// The rows of holders, with their libraries' lines. A device that did not fail beside one that did gets fewer.
 const ROWS: usize = 9;
-const BYSTANDER_ROWS: usize = 3;
+const BYSTANDER_ROWS: usize = 6;
 const NAME_COLUMN: usize = 27;
 const SHARES_SHOWN: usize = 4;
 

@@ -164,3 +164,57 @@ fn a_pile_that_is_let_go_is_not_steady_and_a_small_fast_leak_is_one() {
     assert_eq!(epochs.explain().trend, Trend::Unknown);
     assert_ne!(train(6, |job, _| _ = job.alloc(192 << 10, "train.py:10:main")).explain().trend, Trend::Steady);
 }
+
+#[test]
+fn gradients_that_come_in_turn_are_no_leak_but_kept_ones_are() {
+    for backward in ["train.py:7:main site-packages/torch/_tensor.py:9:backward", ""] {
+        let trend = |heads| {
+            let mut job = Job::default();
+            (0..heads).for_each(|_| _ = job.alloc(4 * MIB, "train.py:2:main model.py:3:__init__"));
+            for _ in 0..8 {
+                let output = job.alloc(MIB, "train.py:6:main model.py:40:forward");
+                job.alloc(4 * MIB, backward);
+                job.free(output);
+            }
+            job.explain()
+        };
+        assert_eq!([trend(8).trend, trend(1).trend], [Trend::Unknown, Trend::Growing]);
+        assert!(trend(1).advice[0].contains("gradients"), "{:?}", trend(1).advice);
+    }
+}
+
+#[test]
+fn batches_that_are_sorted_by_length_are_no_leak() {
+    let (mut job, mut held) = (Job::default(), Vec::new());
+    for step in 1..=12 {
+        let new = [5, 6].map(|line| job.alloc(step * 8 * MIB, &format!("train.py:{line}:main")));
+        std::mem::replace(&mut held, new.to_vec()).into_iter().for_each(|old| job.free(old));
+        let brief = ["model.py:40:forward", "model.py:41:forward", "torch/_tensor.py:9:backward"];
+        for buffer in brief.map(|call| job.alloc(step * MIB, &format!("train.py:7:main {call}"))) {
+            job.free(buffer);
+        }
+    }
+    assert_eq!(job.explain().trend, Trend::Unknown);
+}
+
+#[test]
+fn a_steady_job_with_a_small_pile_is_not_said_to_have_none() {
+    let mut kept = Vec::new();
+    let epochs = train(43, |job, step| {
+        kept.push(job.alloc(MIB, "train.py:10:main"));
+        kept.drain(..if step % 10 == 9 { 10 } else { 0 }).for_each(|buffer| job.free(buffer));
+    });
+    let report = explain(&epochs.pickle()).to_string();
+    assert!(report.contains("growing over 43 steps. train.py:10 in main piles up as much as 10.0 MiB"), "{report}");
+}
+
+#[test]
+fn a_batch_far_larger_than_the_others_is_pointed_out() {
+    let advice = |bytes| {
+        let mut job = train(8, |_, _| {});
+        job.fail(bytes, 0, "train.py:6:main model.py:40:forward");
+        job.explain().advice.concat()
+    };
+    assert!(advice(400 * MIB).contains("in earlier steps"), "{}", advice(400 * MIB));
+    assert!(!advice(20 * MIB).contains("in earlier steps"));
+}

@@ -49,6 +49,7 @@ pub fn follow(track: Track, mut changes: Vec<&Change>, step_times: &[i64], origi
     if follower.earlier_bytes > 0 {
         follower.track.add_earlier(follower.earlier_bytes, follower.earlier_origin, 0)?;
     }
+    follower.track.are_earlier_summed = follower.track.earlier_count > 0;
     Ok(follower.track)
 }
 

@@ -11,8 +11,8 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::findings::Finding;
-use crate::analysis::{DeviceExplanation, step_bounds};
-use crate::recording::{Buffer, Format, Lack, Recording, Track};
+use crate::analysis::DeviceExplanation;
+use crate::recording::{Buffer, Lack, Recording, Track};
 use crate::text::{shown, size};
 use tables::Tables;
 
@@ -135,14 +135,14 @@ impl Recording {
             start: track.earlier_count,
             end: track.events.len(),
             peak: track.peak_position,
-            steps: step_bounds(self, track),
+            steps: device.step_bounds.clone(),
             refusal: (track.last_refusal)
                 .map(|it| json!({ "position": it.position, "bytes": it.bytes, "origin": tables.origin(it.origin) })),
             curves: Vec::from_iter(curve(allocator, "recorded", &track.reserved, track.events.len())),
             replay: None,
             lines: lines.filter(|&(position, line)| position == 1 || track.lines[position - 2] + 1 != line).collect(),
             omitted: track.buffers.len() - kept.len(),
-            summed: if self.format == Format::ProfilerTrace { track.earlier_count } else { 0 },
+            summed: if track.are_earlier_summed { track.earlier_count } else { 0 },
             buffers,
         }
     }
@@ -151,7 +151,7 @@ impl Recording {
 impl Replayed {
     fn over(&self, mut view: View, track: &Track, device: &DeviceExplanation) -> View {
         // The trace has two more steps for the request that the job died of.
-        let died_at = track.last_refusal.filter(|_| track.ends_in_failure()).map_or(usize::MAX, |it| it.position);
+        let died_at = track.last_refusal.filter(|_| track.has_died).map_or(usize::MAX, |it| it.position);
         let position = |steps: usize| steps - steps.saturating_sub(died_at).min(2);
         let reserved = Vec::from_iter(self.reserved.iter().map(|&(steps, bytes)| (position(steps), bytes)));
         view.curves.extend(curve("reserved by highwater's pool", "pool", &reserved, position(self.steps)));
