@@ -38,8 +38,10 @@ enum Command {
     Watch(watch::Args),
     /// Export every device's memory to Prometheus, at /metrics
     Serve(serve::Args),
+    /// Run an unchanged Python script on PyTorch's own allocator, and say what holds its memory
+    Record(run::RecordArgs),
     /// Run an unchanged Python script with its tensors in the pool
-    Run(run::Args),
+    Run(run::RunArgs),
     /// Say what held the memory in a recording, why it ran out, and what would fit
     Explain(explain::Args),
     /// Run a recording through the pool, and say whether it fits
@@ -60,7 +62,9 @@ pub enum Outcome {
     /// Exit with this status.
     Exit(u8),
     /// Start the script of `highwater run`. Only a caller that is Python is asked to.
-    Run(run::Args),
+    Run(run::RunArgs),
+    /// The same for `highwater record`.
+    Record(run::RecordArgs),
 }
 
 /// Runs the program with `args`, which lack its name. `python` is the interpreter, if this process is one.
@@ -80,7 +84,8 @@ pub fn main(args: &[OsString], python: Option<&Path>) -> Outcome {
         Command::Watch(args) => watch::run(&args),
         Command::Serve(args) => serve::run(&args),
         Command::Run(args) if python.is_some() => return Outcome::Run(args),
-        Command::Run(_) => run::hand_over(args),
+        Command::Record(args) if python.is_some() => return Outcome::Record(args),
+        Command::Run(_) | Command::Record(_) => run::hand_over(args),
         Command::Explain(args) => explain::run(&args),
         Command::Replay(args) => replay::run(&args),
         Command::Bench(args) => bench::run(&args),

@@ -1,4 +1,4 @@
-//! `highwater run`: its arguments, and the way to the Python package, which does the work.
+//! `highwater run` and `record`: their arguments, and the way to the Python package, which does the work.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 
 use crate::text::parse_size;
 
+const AFTER_HELP: &str = "The exit status is the script's.";
 const PYTHON: &str = if cfg!(windows) { "python" } else { "python3" };
 
 /// `python -m highwater`, but with advice if the package is missing or too old, and with no module taken from the
@@ -19,26 +20,50 @@ try:
     from highwater.__main__ import main
 except ImportError as error:
     sys.exit(
-        "highwater: run needs highwater's Python package, which %s cannot import (%s): activate the script's "
+        "highwater: %s needs highwater's Python package, which %s cannot import (%s): activate the script's "
         "environment, or install the package there with `pip install ./bindings/python` in highwater's repository"
-        % (sys.executable, error)
+        % (sys.argv[1], sys.executable, error)
     )
 sys.exit(main())
 "#;
 
 /// What `highwater run` was asked for.
 #[derive(clap::Args, Debug)]
-#[command(after_help = "The exit status is the script's.")]
-pub struct Args {
-    /// The most that each process may hold on each device, such as 20GiB
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    pub limit: Option<u64>,
+#[command(after_help = AFTER_HELP)]
+pub struct RunArgs {
     /// Whose memory to pool: cpu is PyTorch's CPU tensors and NumPy's arrays [default: cuda if PyTorch can use it]
     #[arg(long, value_parser = ["cuda", "cpu"])]
     pub device: Option<String>,
-    /// At exit, write a page with the timeline, the stacks and a flame graph
-    #[arg(long, value_name = "PAGE")]
+    /// The pool's backing. Libraries that share tensors by CUDA's IPC handles need blocks [default: pages]
+    #[arg(long, value_parser = ["blocks", "pages"])]
+    pub pool: Option<String>,
+    /// As -o, for a page under any name
+    #[arg(long, value_name = "PAGE", conflicts_with = "output")]
     pub explain: Option<PathBuf>,
+    #[command(flatten)]
+    pub job: Job,
+}
+
+/// What `highwater record` was asked for.
+#[derive(clap::Args, Debug)]
+#[command(after_help = AFTER_HELP)]
+pub struct RecordArgs {
+    /// Record only this: cpu is PyTorch's CPU tensors and NumPy's arrays [default: both, with the limit on cuda if PyTorch can use it]
+    #[arg(long, value_parser = ["cuda", "cpu"])]
+    pub device: Option<String>,
+    #[command(flatten)]
+    pub job: Job,
+}
+
+/// What both take.
+#[derive(clap::Args, Debug)]
+pub struct Job {
+    /// Keep the recording: FILE.html is a page, and FILE.pickle a snapshot for explain and PyTorch's viewer
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// The most that each process may hold on each device, such as 20GiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub limit: Option<u64>,
     /// Take SCRIPT for the name of a module, as `python -m` does
     #[arg(short = 'm')]
     pub is_module: bool,
@@ -55,5 +80,6 @@ pub fn hand_over(args: &[OsString]) -> Result<()> {
         unix => Err(std::os::unix::process::CommandExt::exec(&mut python)),
         _ => python.status().map(|status| std::process::exit(status.code().unwrap_or(1))),
     };
-    failure.with_context(|| format!("run needs {PYTHON} on the PATH, with highwater's Python package"))
+    let verb = args.first().map(|verb| verb.to_string_lossy()).unwrap_or_default();
+    failure.with_context(|| format!("{verb} needs {PYTHON} on the PATH, with highwater's Python package"))
 }

@@ -19,13 +19,16 @@ mod cards;
 mod error;
 mod output;
 mod read;
+#[doc(hidden)]
+pub mod recorder;
 mod recording;
 mod show;
 mod text;
+mod write;
 
-pub use analysis::{Cause, DeviceExplanation, Explanation, Failure, Growth, Holder, Share, Trend};
+pub use analysis::{Cause, DeviceExplanation, Explanation, Failure, Growth, Holder, Keeper, Share, Trend};
 pub use cards::{Card, Maker};
 pub use error::Error;
 pub use output::Output;
-pub use recording::{Failures, Lack, Recording};
+pub use recording::{Failures, Keeping, Lack, Recording, Resident};
 pub use show::{Comparison, Replayed};

@@ -13,7 +13,10 @@ const HEAD_BYTES: u64 = 512;
 #[doc(hidden)]
 pub enum Output {
     Page,
+    /// That of a replay.
     Snapshot,
+    /// That of `record` or `run`.
+    Recording,
     /// Whatever a program's own code saves under a name that it chose. It replaces any file, once it is whole.
     Any,
 }
@@ -34,6 +37,7 @@ impl Output {
         let has = |part: &[u8]| head.windows(part.len()).any(|window| window == part);
         let (noun, is_ours) = match self {
             Self::Page => ("page of highwater's", head.starts_with(b"<!DOCTYPE html>") && has(b"<title>highwater")),
+            Self::Recording => ("recording of highwater's", head.starts_with(&[0x80]) && has(b"recorded_on")),
             Self::Any => return Ok(()),
             // Our entry is the first of the pickle. One from a real device may be a job's only recording.
             Self::Snapshot => {

@@ -12,12 +12,22 @@ pub fn size_rounded_up(bytes: u64) -> String {
     size(((10 * u128::from(bytes)).div_ceil(unit) * unit / 10).try_into().unwrap_or(u64::MAX))
 }
 
-/// A name from a file, of bounded length, with nothing in it that a terminal obeys or that reorders a line.
-pub fn shown(name: &str) -> String {
+/// A text from a file, with nothing in it that a terminal obeys or that reorders a line.
+pub fn plain(text: &str) -> String {
     let is_unsafe = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let spelled = |c: char| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() };
-    let cut = name.chars().nth(MAX_NAME_CHARS).map(|_| "…".to_owned());
-    name.chars().take(MAX_NAME_CHARS).map(spelled).chain(cut).collect()
+    text.chars().map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
+/// The same for a name, of bounded length.
+pub fn shown(name: &str) -> String {
+    name.char_indices().nth(MAX_NAME_CHARS).map_or_else(|| plain(name), |(end, _)| plain(&name[..end]) + "…")
+}
+
+/// In its largest unit that gives two or more.
+pub fn duration(seconds: f64) -> String {
+    let units = [(86_400.0, "day"), (3600.0, "hour"), (60.0, "minute")];
+    let (length, unit) = units.into_iter().find(|(length, _)| seconds >= 2.0 * length).unwrap_or((1.0, "second"));
+    counted((seconds / length).round().max(1.0) as usize, unit)
 }
 
 /// A share in whole percent, which says neither 0 nor 100 unless it is so.

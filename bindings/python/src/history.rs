@@ -18,7 +18,7 @@ pub struct History {
 }
 
 impl History {
-    pub fn start(device: &highwater::Device, max_entries: Option<usize>) -> Self {
+    fn start(device: &highwater::Device, max_entries: Option<usize>) -> Self {
         let mut builder = highwater::history::History::builder(device);
         if let Some(count) = max_entries {
             builder = builder.max_entries(count);
@@ -50,19 +50,5 @@ impl History {
     fn explain(&self, py: Python<'_>, json: bool) -> PyResult<String> {
         let explanation = py.detach(|| self.recording().map(|recording| recording.explain()))?;
         Ok(if json { explanation.to_json() } else { explanation.to_string() })
-    }
-
-    /// Writes the page of `highwater explain --html`.
-    fn _write_page(&self, py: Python<'_>, path: PathBuf, title: &str) -> PyResult<()> {
-        py.detach(|| {
-            let page = self.recording()?.page(title);
-            Ok(Output::Page.write(&path, |file| file.write_all(page.as_bytes()))?)
-        })
-    }
-
-    /// Raises unless a page may be written at `path`.
-    #[staticmethod]
-    fn _check_page(path: PathBuf) -> PyResult<()> {
-        Ok(Output::Page.check(&path)?)
     }
 }

@@ -27,6 +27,8 @@ mod memory;
 mod pool;
 mod pressure;
 mod program;
+#[cfg(target_os = "linux")]
+mod record;
 mod records;
 mod scope;
 mod sim;
@@ -54,8 +56,8 @@ mod _native {
     #[cfg(target_os = "linux")]
     #[pymodule_export]
     use crate::clients::{
-        client_api, client_configure, client_histories, client_hook_numpy, client_make_pausable, client_pool,
-        client_pools, client_record, client_set_tag, client_stop, client_take_failure, client_trim_cpu,
+        client_api, client_configure, client_hook_numpy, client_make_pausable, client_pool, client_pools,
+        client_set_tag, client_stop, client_take_failure, client_trim_cpu,
     };
     #[pymodule_export]
     use crate::device::{Device, Direct, devices, open, unavailable};
@@ -65,6 +67,13 @@ mod _native {
     use crate::pool::Pool;
     #[pymodule_export]
     use crate::program::program;
+    #[cfg(target_os = "linux")]
+    #[pymodule_export]
+    use crate::record::{
+        Uncompiled, record_check_output, record_device, record_failure, record_find_node_number, record_finish,
+        record_hook_numpy, record_hook_torch, record_is_on, record_module_calls, record_note, record_on_pool,
+        record_restart, record_show, record_start, record_step,
+    };
     #[pymodule_export]
     use crate::scope::PeakScope;
     #[pymodule_export]

@@ -11,29 +11,29 @@ use pyo3::prelude::*;
 pub enum Next {
     Exit(u8),
     /// The keywords of `_launch.launch`.
-    Run {
+    Launch {
+        is_pooled: bool,
         limit: Option<u64>,
         device: Option<String>,
-        page: Option<PathBuf>,
+        backing: Option<String>,
+        output: Option<PathBuf>,
+        is_page: bool,
         is_module: bool,
         command: Vec<OsString>,
     },
 }
 
-/// Runs the program, and returns its exit status or the arguments of `highwater run`.
+/// Runs the program, and returns its exit status or the arguments of `highwater run` or `record`.
 #[pyfunction]
 pub fn program(py: Python<'_>, args: Vec<OsString>, python: PathBuf) -> Next {
     let outcome = py.detach(|| highwater_cli::main(&args, Some(&python)));
     // Only an executable of Rust's does this by itself.
     let _ = io::stdout().flush();
-    match outcome {
-        Outcome::Exit(status) => Next::Exit(status),
-        Outcome::Run(run) => Next::Run {
-            limit: run.limit,
-            device: run.device,
-            page: run.explain,
-            is_module: run.is_module,
-            command: run.command,
-        },
-    }
+    let (is_pooled, device, backing, page, job) = match outcome {
+        Outcome::Exit(status) => return Next::Exit(status),
+        Outcome::Run(run) => (true, run.device, run.pool, run.explain, run.job),
+        Outcome::Record(record) => (false, record.device, None, None, record.job),
+    };
+    let (limit, is_page, is_module, command) = (job.limit, page.is_some(), job.is_module, job.command);
+    Next::Launch { is_pooled, limit, device, backing, output: page.or(job.output), is_page, is_module, command }
 }

@@ -20,7 +20,8 @@ mod mirror;
 #[cfg(feature = "snapshot")]
 mod pickle;
 #[cfg(feature = "snapshot")]
-mod pickler;
+#[doc(hidden)]
+pub mod pickler;
 mod snapshot;
 
 use std::fmt;

@@ -5,8 +5,8 @@ use std::io::{self, BufWriter, Write};
 use std::panic::Location;
 use std::time::UNIX_EPOCH;
 
-use super::pickler::Pickler;
 use super::pickler::Value::{self, Bool, Int, Stack, Text};
+use super::pickler::{Pickler, int};
 use super::{Action, Block, Entry, Segment, Snapshot};
 use crate::types::{CallStack, Frame};
 
@@ -39,11 +39,6 @@ impl Snapshot {
             })
         })
     }
-}
-
-/// A large `u64` is pickled in nine bytes, which the viewer reads as a `BigInt` and fails to add up.
-fn int(value: u64) -> Value<'static> {
-    Int(i64::try_from(value).unwrap_or(i64::MAX))
 }
 
 /// The stack that stands for each Rust call.

@@ -10,7 +10,7 @@ use crate::types::{CallStack, Frame};
 /// Python's own pickler adds this many items to a list at a time, so that a reader's stack stays small.
 const BATCH: usize = 1000;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub enum Value<'a> {
     Bool(bool),
     Int(i64),
@@ -18,6 +18,12 @@ pub enum Value<'a> {
     Stack(&'a CallStack),
 }
 
+/// A large `u64` is pickled in nine bytes, which the viewer reads as a `BigInt` and fails to add up.
+pub fn int(value: u64) -> Value<'static> {
+    Value::Int(i64::try_from(value).unwrap_or(i64::MAX))
+}
+
+#[derive(Debug)]
 pub struct Pickler<W> {
     output: W,
     /// The number under which each value was kept.

@@ -2,8 +2,8 @@
 
 use super::growth::Kind;
 use super::holders::Live;
-use super::{Cause, DeviceExplanation, Failure, Growth, logged};
-use crate::recording::{Format, Lack, NONE, Phase, Recording, Role, Track, UNKNOWN};
+use super::{Cause, DeviceExplanation, Failure, Growth, Keeper, logged};
+use crate::recording::{BufferKind, Format, Keeping, Lack, NONE, Phase, Recording, Role, Track, UNKNOWN};
 use crate::text::{percent, shown, size};
 
 pub fn of(recording: &Recording, track: &Track, device: &DeviceExplanation) -> Vec<String> {
@@ -30,7 +30,7 @@ pub fn of(recording: &Recording, track: &Track, device: &DeviceExplanation) -> V
         let knows_live_bytes = !track.lacks.contains(&Lack::EarlierBuffers);
         advice.extend(logged::use_less(failure, recording.origins.phase(refusal.origin), knows_live_bytes));
     } else if (cure.is_none() || is_mostly_live) && failure.piled_bytes < failure.live_bytes / 4 {
-        let live = Live::at(recording, track, refusal.position);
+        let live = Live::at(&recording.origins, track, refusal.position);
         advice.extend(unusual(track, device, failure).or_else(|| use_less(recording, &live, failure)));
         advice.extend(share_out(recording, track, failure));
         // A leak that is smaller than the request was not what stood in its way.
@@ -44,8 +44,25 @@ fn is_of_pytorch(recording: &Recording) -> bool {
     recording.format.is_pytorch() || recording.origins.has_file_in(&["/torch/"])
 }
 
-fn stop_growth(recording: &Recording, Growth { site, label, kind, .. }: &Growth) -> String {
+/// What to do about a variable that keeps too much.
+fn release(Keeper { name, keeping, .. }: &Keeper) -> String {
+    let cure = match keeping {
+        Keeping::Tensor => "keeps these tensors. Clear or bound it, or keep only what you need, with .item() or .cpu()",
+        Keeping::View => "has small views, and each keeps its whole tensor alive. Keep a .clone() of the slice",
+        Keeping::Exception => {
+            "has exceptions, whose tracebacks keep the variables of the calls that failed. Keep str(error)"
+        }
+        Keeping::Graph => "keeps the autograd graph that made it, with all its activations. Keep .item() or .detach()",
+    };
+    format!("{} {cure}.", shown(name))
+}
+
+pub fn stop_growth(recording: &Recording, Growth { site, label, kind, keeper, .. }: &Growth) -> String {
     match kind {
+        Kind::Larger if let Some(keeper) = keeper => {
+            format!("{} gets larger with each step, as a cache or its inputs do. Cap its length.", shown(&keeper.name))
+        }
+        _ if let Some(keeper) = keeper => release(keeper),
         Kind::Gradients => {
             "What piles up is made in the backward pass. Find the list or hook that keeps gradients from step \
                             to step, or a backward(create_graph=True)."
@@ -81,7 +98,20 @@ fn use_less(recording: &Recording, live: &Live<'_>, failure: &Failure) -> Option
     if asked > failure.live_bytes {
         return Some(format!("The request alone is more than all else, so check the shapes at {}.", failure.label));
     }
-    let held = |phase| (live.bytes_where(|origin| origins.phase(origin) == phase), phase);
+    // Where kinds are known, they say better than the stack what a buffer is for.
+    let has_kinds = origins.has_kinds();
+    let phase_of = |origin| match origins.get(origin).kind {
+        BufferKind::Weights => Phase::Setup,
+        BufferKind::Other if has_kinds && origins.phase(origin) == Phase::Setup => Phase::Other,
+        BufferKind::Activations => Phase::Forward,
+        BufferKind::OptimizerState => Phase::Optimizer,
+        _ => origins.phase(origin),
+    };
+    let is_by_mistake = |keeper: &&Keeper| matches!(keeper.keeping, Keeping::View | Keeping::Exception);
+    if let Some(keeper) = failure.keepers.iter().find(is_by_mistake).filter(|it| it.bytes > failure.live_bytes / 4) {
+        return Some(release(keeper));
+    }
+    let held = |phase| (live.bytes_where(|origin| phase_of(origin) == phase), phase);
     let (bytes, phase) =
         [Phase::Setup, Phase::Forward, Phase::Backward, Phase::Optimizer].map(held).into_iter().max()?;
     let held = size(bytes);

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::growth::{Growth, Kind};
-use super::holders::{Holder, Live};
+use super::holders::{Holder, Keeper, Live};
 use crate::cards::CONTEXT_BYTES;
 use crate::recording::{Format, Recording, Refusal, Track};
 
@@ -38,6 +38,8 @@ pub struct Failure {
     pub is_final: bool,
     /// Who held the memory then, largest first.
     pub holders: Vec<Holder>,
+    /// The variables that kept it alive then, largest first, if the job was recorded by highwater.
+    pub keepers: Vec<Keeper>,
     #[serde(skip)]
     pub(crate) label: String,
     #[serde(skip)]
@@ -80,7 +82,7 @@ pub enum Cause {
 impl Failure {
     pub(super) fn of(recording: &Recording, track: &Track, growing: &[Growth]) -> Option<Self> {
         let (refusal, origins) = (track.last_refusal?, &recording.origins);
-        let live = Live::at(recording, track, refusal.position);
+        let live = Live::at(origins, track, refusal.position);
         let (live_bytes, site) = (live.bytes_where(|_| true), origins.site(refusal.origin));
         let reach = refusal.reserved_bytes.zip(refusal.device_free_bytes).map(|(held, free)| held.saturating_add(free));
         let next_size = |reach| CARD_SIZES.iter().map(|gib| gib << 30).find(|&total| total >= reach);
@@ -91,7 +93,11 @@ impl Failure {
         // The CPU's allocator keeps nothing idle.
         let is_malloc = track.is_cpu() && refusal.reserved_bytes.is_none() && recording.format != Format::Log;
         let figures = Figures { live_bytes, piled_bytes, total_bytes, is_total_stated: track.total_bytes.is_some() };
-        let cause = if is_malloc { Cause::LiveBytes } else { cause(&refusal, figures) };
+        let cause = match refusal.limit_bytes {
+            _ if !is_malloc => cause(&refusal, figures),
+            Some(_) => Cause::Limit,
+            None => Cause::LiveBytes,
+        };
         Some(Self {
             requested_bytes: refusal.bytes,
             cause,
@@ -102,6 +108,7 @@ impl Failure {
             count: track.refusal_count,
             is_final: track.has_died,
             holders: live.holders(),
+            keepers: live.keepers(),
             label: origins.label(site),
             via: origins.via(refusal.origin).map(|via| origins.describe(via)),
             largest_idle_bytes: refusal.idle.filter(|_| recording.format != Format::Log).map(|idle| idle.largest_bytes),
@@ -139,6 +146,9 @@ fn cause(refusal: &Refusal, Figures { live_bytes, piled_bytes, total_bytes, is_t
         return Cause::Limit;
     }
     match (refusal.device_free_bytes, outside) {
+        (None, _) if refusal.limit_bytes.is_some_and(|limit| reserved.saturating_add(asked) > limit) => {
+            return Cause::Limit;
+        }
         // With no figure for what was free, that is most of what lies outside.
         (None, Some(outside)) if fits_with(outside.saturating_sub(OWN_OVERHEAD_BYTES)) => return Cause::OtherProcesses,
         (None, None) if !fits_with(idle) => return unknown,

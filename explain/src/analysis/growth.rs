@@ -2,7 +2,7 @@
 //!
 //! Buffers are followed by *source*: their site, what allocated for it, and their phase. A source's *floor* in a step is
 //! the least that it holds there. Unlike the peak, that does not follow the batch. It *rises* when it has more buffers than
-//! in any step before.
+//! in any step before. Where a recorder has kept only some steps' ends, what a source holds at each stands for its floor.
 
 use std::cell::LazyCell;
 use std::cmp::Reverse;
@@ -10,9 +10,9 @@ use std::cmp::Reverse;
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use super::holders::MAX_LISTED;
+use super::holders::{Keeper, Live, MAX_LISTED};
 use super::innocent::{follows_the_inputs, may_be_gradients};
-use crate::recording::{Origins, Phase, Site, Track};
+use crate::recording::{Buffer, BufferKind, Origins, Phase, Site, Track};
 use crate::text::shown;
 
 /// Less is slight, unless it is a hundredth of the peak or comes this fast: a list of losses is harmless.
@@ -26,6 +26,9 @@ const LEAST_RISES_IF_FREED: usize = 4;
 /// One buffer may be larger a few times in a row by chance.
 const LEAST_ENLARGEMENTS: usize = 5;
 
+/// Finding each takes a look at every buffer.
+const MAX_KEEPERS: usize = 8;
+
 /// A line whose buffers pile up.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -36,6 +39,8 @@ pub struct Growth {
     pub bytes: u64,
     /// The same, for one step.
     pub bytes_per_step: u64,
+    /// The variable that keeps most of it alive, if that is known.
+    pub keeper: Option<Keeper>,
     #[serde(skip)]
     pub(crate) label: String,
     pub(crate) kind: Kind,
@@ -158,18 +163,18 @@ impl Series {
         }
     }
 
-    fn change(&mut self, bytes: u64, is_allocation: bool) {
-        let Level { bytes: held, count } = self.live;
+    fn change(&mut self, buffer: &Buffer, is_allocation: bool, is_sampled: bool) {
+        let (Level { bytes: held, count }, bytes) = (self.live, buffer.bytes);
         self.live = match is_allocation {
-            true => Level { bytes: held + bytes, count: count + 1 },
-            false => Level { bytes: held - bytes, count: count - 1 },
+            true => Level { bytes: held + bytes, count: count + u64::from(buffer.count) },
+            false => Level { bytes: held - bytes, count: count - u64::from(buffer.count) },
         };
         self.most_bytes = self.most_bytes.max(self.live.bytes);
         if self.step == 0 {
             self.most_before = self.most_before.max(self.live.count);
         }
-        self.floor =
-            Level { bytes: self.floor.bytes.min(self.live.bytes), count: self.floor.count.min(self.live.count) };
+        let floor = if is_sampled { self.live } else { self.floor };
+        self.floor = Level { bytes: floor.bytes.min(self.live.bytes), count: floor.count.min(self.live.count) };
     }
 
     fn gain(&self) -> u64 {
@@ -218,6 +223,9 @@ pub fn find(origins: &Origins, track: &Track, bounds: &[usize]) -> Gains {
     let (series, places, total) = follow(origins, track, bounds);
     let follows_the_inputs = LazyCell::new(|| follows_the_inputs(origins, track, bounds));
     let like_gradients = LazyCell::new(|| may_be_gradients(origins, track, bounds, &places, series.len()));
+    // The steps from one bound to the next, after the warm-up.
+    let stride = super::steps::numbers(track, bounds).filter(|numbers| numbers.len() > 3);
+    let stride = stride.map_or(1.0, |it| (it[it.len() - 1] - it[2]) as f64 / (it.len() - 3) as f64);
     let mut sums = IndexMap::<(Site, Outlook), Sum>::new();
     for (place, series) in series.iter().enumerate().filter(|(_, series)| series.gain() > 0) {
         let (origin, phase) = (series.origin, origins.phase(series.origin));
@@ -234,7 +242,8 @@ pub fn find(origins: &Origins, track: &Track, bounds: &[usize]) -> Gains {
         let sum = sums.entry((origins.site(origin), outlook)).or_default();
         let bytes = if outlook == Outlook::Bounded { series.most_bytes } else { series.gain() };
         sum.bytes = sum.bytes.saturating_add(bytes);
-        sum.bytes_per_step = sum.bytes_per_step.saturating_add(series.gain() / (series.step as u64 - 3).max(1));
+        sum.bytes_per_step =
+            sum.bytes_per_step.saturating_add((series.gain() as f64 / (series.step - 3).max(1) as f64 / stride) as u64);
         sum.piles_up |= series.piles_up(phase) || outlook == Outlook::Bounded;
         sum.buffers += series.highest.count - series.second.count;
         sum.largest = sum.largest.max((series.gain(), origin));
@@ -245,6 +254,7 @@ pub fn find(origins: &Origins, track: &Track, bounds: &[usize]) -> Gains {
     for ((site, outlook), Sum { bytes, bytes_per_step, buffers, piles_up, largest: (_, origin) }) in
         sums.into_iter().take(MAX_LISTED)
     {
+        let place = places[origin as usize];
         let kind = match (piles_up, origins.phase(origin)) {
             (false, _) => Kind::Larger,
             (true, Phase::Forward) if buffers >= 2 * (bytes / bytes_per_step.max(1)) => Kind::Activations,
@@ -256,7 +266,12 @@ pub fn find(origins: &Origins, track: &Track, bounds: &[usize]) -> Gains {
         let function = origins.function(origin).map_or(String::new(), |name| format!(" in {}", shown(name)));
         let label =
             if site == Site::Unknown { "memory of unknown origin".to_owned() } else { origins.label(site) + &function };
-        let growth = Growth { site: origins.full_name(site), bytes, bytes_per_step, label, kind };
+        let is_sought =
+            outlook != Outlook::Bounded && gains.sure.len() + gains.doubtful.len() < MAX_KEEPERS && bytes >= least;
+        let keeper = is_sought
+            .then(|| keeper(origins, track, bounds, |origin| places[origin as usize] == place, kind))
+            .flatten();
+        let growth = Growth { site: origins.full_name(site), bytes, bytes_per_step, keeper, label, kind };
         match (bytes >= least || (outlook == Outlook::Sure && bytes_per_step >= LEAST_BYTES_PER_STEP), outlook) {
             // What only takes the place of other buffers is no sure growth.
             (true, Outlook::Sure) if total.gain() >= bytes / 2 => gains.sure.push(growth),
@@ -267,6 +282,19 @@ pub fn find(origins: &Origins, track: &Track, bounds: &[usize]) -> Gains {
         }
     }
     gains
+}
+
+/// Of the buffers that a source has at the end of the last step. A variable with only one of a pile is the loop's own.
+fn keeper(
+    origins: &Origins,
+    track: &Track,
+    bounds: &[usize],
+    is_its: impl Fn(u32) -> bool,
+    kind: Kind,
+) -> Option<Keeper> {
+    let is_piled = |origin| is_its(origin) && origins.get(origin).kind != BufferKind::Weights;
+    let live = Live::of(origins, track.live_at(bounds[bounds.len() - 1]).filter(|buffer| is_piled(buffer.origin)));
+    live.keepers().into_iter().find(|keeper| keeper.count > 1 || kind == Kind::Larger)
 }
 
 /// The series of each source, the place among them of each origin's, and the series of all together.
@@ -280,19 +308,19 @@ fn follow(origins: &Origins, track: &Track, bounds: &[usize]) -> (Vec<Series>, V
     };
     let places = Vec::from_iter((0..origins.len() as u32).map(place));
     let (mut series, mut total, mut step) = (Vec::from_iter(sources.into_values()), Series::default(), 0);
-    let mut changes = track.changes();
+    let (mut changes, is_sampled) = (track.changes(), bounds[0] < track.whole_from());
     for (position, (buffer, is_allocation)) in changes.by_ref().take(bounds[bounds.len() - 1]).enumerate() {
         step += usize::from(bounds[step] == position);
         for series in [&mut series[places[buffer.origin as usize]], &mut total] {
             series.advance(step);
-            series.change(buffer.bytes, is_allocation);
+            series.change(buffer, is_allocation, is_sampled);
         }
     }
     series.iter_mut().chain([&mut total]).for_each(|series| series.advance(bounds.len()));
     series.iter_mut().for_each(Series::note_if_in_keeping);
     total.highest.bytes = total.highest.bytes.max(total.live.bytes);
     for (buffer, is_allocation) in changes {
-        series[places[buffer.origin as usize]].change(buffer.bytes, is_allocation);
+        series[places[buffer.origin as usize]].change(buffer, is_allocation, is_sampled);
     }
     series.iter_mut().for_each(Series::note_if_in_keeping);
     (series, places, total)

@@ -6,7 +6,7 @@ use std::hash::Hash;
 use foldhash::HashMap;
 use serde::Serialize;
 
-use crate::recording::{NONE, Origins, Recording, Site, Track};
+use crate::recording::{Buffer, Keeping, NONE, Origins, Site, Track};
 use crate::text::clipped;
 
 /// Of holders, and of any other list. Each has a copy of its names.
@@ -43,6 +43,20 @@ pub struct Share {
     pub bytes: u64,
 }
 
+/// A variable that keeps buffers alive.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Keeper {
+    /// The way to them from a variable, and where that is, such as `kept[…] in train.py`.
+    pub name: String,
+    /// How it keeps them.
+    pub keeping: Keeping,
+    /// The sum of the buffers' lengths.
+    pub bytes: u64,
+    /// How many there are.
+    pub count: u64,
+}
+
 /// The bytes and count of the buffers of one origin.
 #[derive(Clone, Copy)]
 struct Sum {
@@ -58,15 +72,19 @@ pub struct Live<'a> {
 }
 
 impl<'a> Live<'a> {
-    pub fn at(recording: &'a Recording, track: &Track, position: usize) -> Self {
+    pub fn at(origins: &'a Origins, track: &Track, position: usize) -> Self {
+        Self::of(origins, track.live_at(position))
+    }
+
+    pub fn of<'b>(origins: &'a Origins, buffers: impl Iterator<Item = &'b Buffer>) -> Self {
         let mut sums = HashMap::<u32, Sum>::default();
-        for buffer in track.live_at(position) {
+        for buffer in buffers {
             let sum = sums.entry(buffer.origin).or_insert(Sum { origin: buffer.origin, bytes: 0, count: 0 });
-            (sum.bytes, sum.count) = (sum.bytes + buffer.bytes, sum.count + 1);
+            (sum.bytes, sum.count) = (sum.bytes.saturating_add(buffer.bytes), sum.count + u64::from(buffer.count));
         }
         let mut sums: Vec<_> = sums.into_values().collect();
         sums.sort_by_key(|sum| (Reverse(sum.bytes), sum.origin));
-        Self { origins: &recording.origins, sums }
+        Self { origins, sums }
     }
 
     pub fn bytes_where(&self, is_counted: impl Fn(u32) -> bool) -> u64 {
@@ -101,6 +119,24 @@ impl<'a> Live<'a> {
         sites.into_iter().map(holder).chain((count > 0).then_some(others)).collect()
     }
 
+    /// Those that are known, largest first.
+    pub fn keepers(&self) -> Vec<Keeper> {
+        let all = grouped(&self.sums, |origin| (self.origins.get(origin).keeper, self.origins.get(origin).keeping));
+        let keeper = |((name, keeping), sums): (_, Vec<Sum>)| Keeper {
+            name: clipped(self.origins.text(name)).to_owned(),
+            keeping,
+            bytes: total(&sums),
+            count: sums.iter().map(|sum| sum.count).sum(),
+        };
+        all.into_iter().filter(|((name, _), _)| *name != NONE).take(MAX_LISTED).map(keeper).collect()
+    }
+
+    /// It is empty unless the recording knows kinds.
+    pub fn kinds(&self) -> Vec<Share> {
+        let has_kinds = self.origins.has_kinds();
+        self.shares(|origin| if has_kinds { self.origins.get(origin).kind.name() } else { "" })
+    }
+
     /// Leaves out the origins whose name is empty.
     pub fn shares(&self, name: impl Fn(u32) -> &'a str) -> Vec<Share> {
         let named = grouped(&self.sums, name).into_iter().filter(|(name, _)| !name.is_empty());
@@ -112,7 +148,7 @@ impl<'a> Live<'a> {
 }
 
 fn total(sums: &[Sum]) -> u64 {
-    sums.iter().map(|sum| sum.bytes).sum()
+    sums.iter().map(|sum| sum.bytes).fold(0, u64::saturating_add)
 }
 
 /// Largest first, and each group in the order of `sums`.

@@ -19,7 +19,8 @@ fn made_in(track: &Track, positions: Range<usize>) -> impl Iterator<Item = &Buff
 /// grow too, and not only those that outlive it.
 pub fn follows_the_inputs(origins: &Origins, track: &Track, bounds: &[usize]) -> bool {
     // The first step warms up, and the last may be cut short.
-    let bounds = &bounds[1..bounds.len() - 1];
+    let bounds =
+        &bounds[bounds.partition_point(|&it| it < track.whole_from()).clamp(1, bounds.len() - 1)..bounds.len() - 1];
     let (&[second, third, ..], &[.., start, end]) = (bounds, bounds) else { return false };
     let sizes = HashSet::from_iter(made_in(track, second..third).map(|buffer| buffer.bytes));
     let (mut all, mut brief, mut lasting) = (0, 0, 0);

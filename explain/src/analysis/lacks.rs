@@ -1,6 +1,8 @@
 //! What a recording lacks, and how to record that.
 
-use crate::recording::{Format, Lack, Recording, Site, Track};
+use super::trend::LEAST_RESIDENT_BYTES;
+use crate::recording::{Format, Lack, Recording, Resident, Site, Track};
+use crate::text::size;
 
 const RECORD: &str = "torch.cuda.memory._record_memory_history()";
 
@@ -38,6 +40,7 @@ pub fn notes(recording: &Recording) -> Vec<String> {
         (Lack::OldestEvents, true),
         (Lack::EarlierBuffers, true),
         (Lack::Stacks, has_history),
+        (Lack::SmallBuffers, true),
     ];
     let wanted = wanted.into_iter().filter(|(lack, matters)| *matters && lacks.contains(lack));
     let mut notes = Vec::from_iter(wanted.filter_map(|(lack, _)| note(recording, lack)));
@@ -45,10 +48,22 @@ pub fn notes(recording: &Recording) -> Vec<String> {
         let start = match recording.format {
             Format::TorchSnapshot => format!("call {RECORD}"),
             Format::ProfilerTrace => "start the profiler".to_owned(),
+            Format::Watched => "load highwater".to_owned(),
             _ => "start recording".to_owned(),
         };
         format!("To name what was live before the recording, {start} before the model is loaded.")
     }));
+    let is_resident_told = |it: &Resident| !has_card || it.gained_bytes >= LEAST_RESIDENT_BYTES;
+    notes.extend(recording.resident.filter(is_resident_told).map(
+        |Resident { peak_bytes, worker_peak_bytes, .. }| {
+            let worker =
+                worker_peak_bytes.map_or(String::new(), |bytes| format!(", and its largest child at {}", size(bytes)));
+            format!(
+                "With all that was not recorded, the process peaked at {} of resident memory{worker}.",
+                size(peak_bytes)
+            )
+        },
+    ));
     notes.extend(recording.warnings.iter().map(|warning| format!("In reading, {warning}.")));
     notes.extend(recording.notes.iter().cloned());
     notes
@@ -70,6 +85,10 @@ fn note(recording: &Recording, lack: Lack) -> Option<String> {
         (Lack::EarlierBuffers, Format::CsvTrace) => {
             "The trace began after the program did, and leaves out the earlier buffers that were never freed.".to_owned()
         }
+        (Lack::EarlierBuffers, Format::Watched) => {
+            "The recording leaves out what was made on the CPU before it began. Load highwater before the model.".to_owned()
+        }
+        (Lack::SmallBuffers, _) => "Over 850,000 buffers were live at once, and the recording leaves out further small ones.".to_owned(),
         (Lack::EarlierBuffers, _) => "The trace leaves out what was live when the profiler started, such as the weights. Start it before the model is loaded.".to_owned(),
         (Lack::Stacks, Format::TorchSnapshot) => {
             "The snapshot has no frames. To name lines, record with _record_memory_history(context=\"all\", stacks=\"python\").".to_owned()

@@ -18,12 +18,12 @@ use serde::Serialize;
 pub use failure::{Cause, Failure};
 pub use growth::Growth;
 pub(crate) use growth::Kind as GrowthKind;
-pub use holders::{Holder, Share};
-pub(crate) use trend::Rounds;
+pub use holders::{Holder, Keeper, Share};
 pub use trend::Trend;
+pub(crate) use trend::{Doubt, Rounds};
 
 use crate::cards::Card;
-use crate::recording::{Format, Kind, Lack, Recording, Track};
+use crate::recording::{Format, Kind, Lack, Recording, Resident, Track};
 
 /// What a [`Recording`] shows. Its message is a report for a person, and [`to_json`](Self::to_json) has all of it.
 #[derive(Clone, Debug, Serialize)]
@@ -35,6 +35,8 @@ pub struct Explanation {
     pub devices: Vec<DeviceExplanation>,
     /// What the file lacks, and how to record that.
     pub notes: Vec<String>,
+    /// The RAM that the job's processes took, if it was recorded by highwater.
+    pub resident: Option<Resident>,
 }
 
 /// What a recording shows of one device.
@@ -72,6 +74,10 @@ pub struct DeviceExplanation {
     pub by_annotation: Vec<Share>,
     /// By `setup`, `forward`, `backward` and `optimizer`.
     pub by_phase: Vec<Share>,
+    /// By `weights`, `gradients`, `optimizer state`, `activations` and `other`, if the job was recorded by highwater.
+    pub by_kind: Vec<Share>,
+    /// The activations among it, by the innermost module that made them.
+    pub by_module: Vec<Share>,
     /// Whether memory piles up.
     pub trend: Trend,
     /// Over how many steps, or rounds of a loop, unless the trend is unknown.
@@ -96,6 +102,11 @@ pub struct DeviceExplanation {
     /// What piles up there only so far.
     #[serde(skip)]
     pub(crate) bounded: Vec<Growth>,
+    #[serde(skip)]
+    pub(crate) doubt: Option<Doubt>,
+    /// In how many steps and seconds what grows would fill the device or the limit, and which of them.
+    #[serde(skip)]
+    pub(crate) full_in: Option<(u64, Option<f64>, &'static str)>,
     /// The positions at which the steps start, and that at which the last one ends.
     #[serde(skip)]
     pub(crate) step_bounds: Vec<usize>,
@@ -119,16 +130,30 @@ impl Recording {
                 DeviceExplanation { advice: advice::of(self, track, &device), ..device }
             };
             let devices = self.tracks.iter().zip(limits).map(explain).collect();
-            Explanation { format: self.format, devices, notes: lacks::notes(self) }
+            Explanation { format: self.format, devices, notes: lacks::notes(self), resident: self.resident }
         })
     }
 
+    /// For each device on which memory piles up over at least `least_steps`: its index, the lines that gain, and a
+    /// warning for the job's log. It is far quicker than [`explain`](Self::explain).
+    #[doc(hidden)]
+    pub fn leak_warnings(&self, least_steps: usize) -> Vec<(i64, Vec<String>, String)> {
+        let warning = |track| {
+            let device = self.explain_device(track, None);
+            let growth = device.growing.first().filter(|_| device.steps >= Some(least_steps))?;
+            let sites = device.growing.iter().map(|growth| growth.site.clone()).collect();
+            Some((device.index, sites, device.leak_warning(&advice::stop_growth(self, growth))))
+        };
+        self.tracks.iter().filter_map(warning).collect()
+    }
+
     fn explain_device(&self, track: &Track, limit: Option<u64>) -> DeviceExplanation {
-        let (origins, peak) = (&self.origins, holders::Live::at(self, track, track.peak_position));
+        let (origins, peak) = (&self.origins, holders::Live::at(&self.origins, track, track.peak_position));
         let step_bounds = steps::find(self, track);
-        let trend::Verdict { trend, rounds, gains, bounded } = trend::Verdict::of(origins, track, &step_bounds);
+        let trend::Verdict { trend, rounds, gains, bounded, doubt } = trend::Verdict::of(self, track, &step_bounds);
         let gains_if = |wanted| if trend == wanted { gains.clone() } else { Vec::new() };
         let (growing, Rounds::Steps(steps) | Rounds::Loop(steps, _)) = (gains_if(Trend::Growing), &rounds);
+        let full_in = trend::full_in(track, &growing, &rounds, &step_bounds);
         let failure = Failure::of(self, track, &growing);
         let outgrown_bytes = failure.as_ref().and_then(Failure::outgrown_bytes).unwrap_or(0);
         let has_room = |card: &&Card| {
@@ -139,7 +164,7 @@ impl Recording {
         DeviceExplanation {
             index: track.index,
             name: track.name.clone().filter(|name| !name.is_empty()),
-            events: track.events.len() - track.earlier_count,
+            events: track.event_count(),
             peak_requested_bytes: track.peak_bytes,
             recorded_peak_reserved_bytes: track.peak_reserved_bytes(),
             smallest_limit_bytes: limit,
@@ -151,6 +176,8 @@ impl Recording {
             by_operator: peak.shares(|origin| origins.operator(origin)),
             by_annotation: peak.shares(|origin| origins.text(origins.get(origin).annotation)),
             by_phase: peak.shares(|origin| origins.phase(origin).name()),
+            by_kind: peak.kinds(),
+            by_module: peak.shares(|origin| origins.module(origin)),
             trend,
             steps: (trend != Trend::Unknown).then_some(*steps),
             growing,
@@ -161,6 +188,8 @@ impl Recording {
             is_logged: self.format == Format::Log,
             slight: gains_if(Trend::Steady),
             bounded,
+            doubt,
+            full_in,
             rounds,
             step_bounds,
         }

@@ -1,4 +1,4 @@
-//! Finding the steps of a job: by the profiler's marks, or by its backward passes.
+//! Finding the steps of a job: by a recorder's or the profiler's marks, or by its backward passes.
 
 use crate::recording::{Format, NONE, Phase, Recording, Track};
 
@@ -16,7 +16,7 @@ enum Half {
 /// The position at which each step starts, and that at which the last one ends. It is empty if there is none.
 pub fn find(recording: &Recording, track: &Track) -> Vec<usize> {
     let mut marked = track.step_marks.clone();
-    marked.extend(marked.first().map(|_| track.events.len()));
+    marked.extend(marked.first().filter(|_| track.step_numbers.is_empty()).map(|_| track.events.len()));
     marked.dedup();
     if marked.len() > MIN_STEPS {
         return marked;
@@ -25,12 +25,17 @@ pub fn find(recording: &Recording, track: &Track) -> Vec<usize> {
     if trained.len() > marked.len() { trained } else { marked }
 }
 
+/// How many steps had ended at each of `bounds`, if they are a recorder's marks.
+pub fn numbers<'a>(track: &'a Track, bounds: &[usize]) -> Option<&'a [u64]> {
+    (!track.step_numbers.is_empty() && track.step_marks == bounds).then_some(&track.step_numbers[..])
+}
+
 /// A step is a forward pass and the backward pass that follows it.
 fn of_training(recording: &Recording, track: &Track) -> Vec<usize> {
     let (halves, mut bounds) = (halves(recording), Vec::new());
     // The half that is under way, and where the latest backward one has come to.
     let (mut current, mut end) = (None, 0);
-    for buffer in track.buffers.iter().filter(|buffer| buffer.from as usize > track.earlier_count) {
+    for buffer in track.buffers.iter().filter(|buffer| buffer.from as usize > track.whole_from()) {
         match halves[buffer.origin as usize] {
             Some(Half::Forward) if current != Some(Half::Forward) => {
                 bounds.push(buffer.from as usize - 1);

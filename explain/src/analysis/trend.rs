@@ -5,9 +5,13 @@ use std::ops::Range;
 use serde::Serialize;
 
 use super::growth::{self, Gains, Growth, Kind};
-use super::loops;
 use super::steps::MIN_STEPS;
-use crate::recording::{Origins, Track};
+use super::{loops, steps};
+use crate::cards::CONTEXT_BYTES;
+use crate::recording::{Recording, Track};
+
+/// A smaller gain of resident memory is no sign of a leak.
+pub const LEAST_RESIDENT_BYTES: u64 = 128 << 20;
 
 /// Whether memory piles up as the job goes on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -30,6 +34,15 @@ pub enum Rounds {
     Loop(usize, String),
 }
 
+/// Why a device on which nothing piles up is not called steady.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Doubt {
+    /// The job's processes gained this much that was not recorded.
+    Resident(u64),
+    /// The steps are only the latest of a longer job.
+    OnlyLatest,
+}
+
 pub struct Verdict {
     pub trend: Trend,
     pub rounds: Rounds,
@@ -37,15 +50,31 @@ pub struct Verdict {
     pub gains: Vec<Growth>,
     /// What piles up in a steady job, but only so far.
     pub bounded: Vec<Growth>,
+    pub doubt: Option<Doubt>,
 }
 
 impl Verdict {
     fn new(trend: Trend, rounds: Rounds, gains: Vec<Growth>) -> Self {
-        Self { trend, rounds, gains, bounded: Vec::new() }
+        Self { trend, rounds, gains, bounded: Vec::new(), doubt: None }
     }
 
-    pub fn of(origins: &Origins, track: &Track, bounds: &[usize]) -> Self {
-        let steps = Rounds::Steps(bounds.len().saturating_sub(1));
+    pub fn of(recording: &Recording, track: &Track, bounds: &[usize]) -> Self {
+        let verdict = Self::of_buffers(recording, track, bounds);
+        // The heap of `malloc` may creep by a part of what passes through it.
+        let least_bytes = LEAST_RESIDENT_BYTES.max(if track.is_cpu() { track.peak_bytes / 4 } else { 0 });
+        let resident = recording.resident.map(|it| it.gained_bytes).filter(|&bytes| bytes >= least_bytes);
+        let is_cut = track.thinned.is_some() && steps::numbers(track, bounds).is_none();
+        match resident.map(Doubt::Resident).or(is_cut.then_some(Doubt::OnlyLatest)) {
+            doubt @ Some(_) if verdict.trend == Trend::Steady => {
+                Self { doubt, ..Self::new(Trend::Unknown, verdict.rounds, Vec::new()) }
+            }
+            _ => verdict,
+        }
+    }
+
+    fn of_buffers(Recording { origins, .. }: &Recording, track: &Track, bounds: &[usize]) -> Self {
+        let numbered = steps::numbers(track, bounds).map(|numbers| (numbers[numbers.len() - 1] - numbers[0]) as usize);
+        let steps = Rounds::Steps(numbered.unwrap_or(bounds.len().saturating_sub(1)));
         let are_enough = bounds.len() > MIN_STEPS;
         let Gains { sure, doubtful, slight, bounded } =
             if are_enough { growth::find(origins, track, bounds) } else { Gains::default() };
@@ -59,7 +88,7 @@ impl Verdict {
         for found in [Some(after), towering.clone()]
             .into_iter()
             .flatten()
-            .filter_map(|within| loops::find(origins, track, within))
+            .filter_map(|within| loops::find(origins, track, within.start.max(track.whole_from())..within.end))
         {
             let rounds = Rounds::Loop(found.starts.len(), origins.label(origins.site(found.origin)));
             let mut gains = growth::find(origins, track, &found.starts);
@@ -73,11 +102,34 @@ impl Verdict {
                 return Self::new(Trend::Unknown, rounds, gains.doubtful);
             }
         }
-        match are_enough && doubtful.is_empty() && towering.is_none() && loops::reach_the_peak(&bounds, track) {
+        match are_enough && doubtful.is_empty() && towering.is_none() && loops::reach_the_peak(bounds, track) {
             true => Self { bounded, ..Self::new(Trend::Steady, steps, slight) },
             false => Self::new(Trend::Unknown, steps, doubtful),
         }
     }
+}
+
+/// As in [`DeviceExplanation`](super::DeviceExplanation). A job that has run out needs no forecast.
+pub fn full_in(
+    track: &Track,
+    growing: &[Growth],
+    rounds: &Rounds,
+    bounds: &[usize],
+) -> Option<(u64, Option<f64>, &'static str)> {
+    let usable = track.total_bytes.map(|total| total.saturating_sub(if track.is_cpu() { 0 } else { CONTEXT_BYTES }));
+    let device = usable.zip(Some(if track.is_cpu() { "RAM" } else { "card" }));
+    let (room, what) =
+        track.limit_bytes.zip(Some("limit")).into_iter().chain(device).min().filter(|_| !track.has_died)?;
+    let rate = growing.iter().map(|growth| growth.bytes_per_step).fold(0, u64::saturating_add);
+    let left = room.checked_sub(track.peak_bytes)?.checked_div(rate)?;
+    // The first step is slow.
+    let seconds = || {
+        let (&[_, second, .., last], Rounds::Steps(steps)) = (bounds, rounds) else { return None };
+        let warm_up = steps::numbers(track, bounds).map_or(1, |numbers| numbers[1] - numbers[0]);
+        let spent = track.time_us(last)?.checked_sub(track.time_us(second)?).filter(|&us| us > 0)?;
+        Some(spent as f64 / 1e6 / (*steps as u64 - warm_up) as f64 * left as f64)
+    };
+    Some((left, seconds(), what))
 }
 
 /// The step with the peak, if that is over twice as far above what the job always holds as the median step's. The first

@@ -14,7 +14,7 @@ pub fn convert(trace: &Trace) -> Result<Recording> {
     let stacks = trace.locations().iter().map(|location| stack(origins, location)).collect::<Result<Vec<_>>>()?;
     let mut origin = |step: &Step, is_earlier| {
         let (stack, tag) = (stacks[step.location as usize], tags[step.tag as usize]);
-        origins.add(Origin { stack, tag, annotation: NONE, is_earlier })
+        origins.add(Origin { stack, tag, is_earlier, ..Origin::default() })
     };
 
     let mut tracks = BTreeMap::new();
@@ -34,7 +34,7 @@ pub fn convert(trace: &Trace) -> Result<Recording> {
             *buffer = track.allocate(step.bytes, origin(step, false)?, step.stream)?;
         } else {
             track.free(*buffer)?;
-            if step.stream != track.buffers[*buffer as usize].stream {
+            if step.stream != u32::from(track.buffers[*buffer as usize].stream) {
                 track.foreign_frees.insert(*buffer, step.stream);
             }
         }

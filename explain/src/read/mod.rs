@@ -17,7 +17,7 @@ use highwater_core::trace::Trace;
 use sniff::Text;
 
 use crate::error::{Error, Result};
-use crate::recording::{Recording, Track};
+use crate::recording::Recording;
 
 const MAGIC_BYTES: usize = 16;
 
@@ -56,13 +56,6 @@ impl Recording {
         let mut pickle = Vec::new();
         snapshot.write_pickle(&mut pickle)?;
         Self::read(&pickle[..])
-    }
-
-    fn add_track(&mut self, track: Track) -> Result<()> {
-        if !track.is_empty() {
-            self.tracks.push(track.finish()?);
-        }
-        Ok(())
     }
 }
 

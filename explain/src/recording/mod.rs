@@ -1,5 +1,6 @@
 //! What every format is read into: for each device, buffers with their lifetimes and origins.
 
+mod labels;
 mod origins;
 mod paths;
 mod phase;
@@ -8,9 +9,10 @@ mod texts;
 mod track;
 
 pub use highwater_core::Role;
+pub use labels::{BufferKind, Keeping, Resident};
 pub use origins::{EARLIER, NONE, Origin, Origins, Site, Summary, UNKNOWN};
-pub use phase::{AUTOGRAD_ENGINE, Phase};
-pub use replay::{Failures, MARKER_FILE, OPERATOR_FILE};
+pub use phase::{AUTOGRAD_ENGINE, MODULE_PREFIX, Phase};
+pub use replay::{Failures, FlatStacks, MARKER_FILE, OPERATOR_FILE};
 pub use texts::Texts;
 pub use track::{Buffer, Idle, Kind, Lack, Refusal, Track};
 
@@ -20,8 +22,11 @@ pub use track::{Buffer, Idle, Kind, Lack, Refusal, Track};
 pub enum Format {
     /// The pickle of `torch.cuda.memory._dump_snapshot`.
     TorchSnapshot,
-    /// The same format, written by a highwater history.
+    /// The same format, written by highwater for its own pool.
     OwnSnapshot,
+    /// The same, by `highwater record` for PyTorch's allocator.
+    #[serde(rename = "record")]
+    Watched,
     /// The JSON of `torch.profiler`'s `export_chrome_trace`.
     ProfilerTrace,
     /// CSV in the format of RMM's log.
@@ -32,7 +37,7 @@ pub enum Format {
 
 impl Format {
     pub(crate) fn is_pytorch(self) -> bool {
-        matches!(self, Self::TorchSnapshot | Self::ProfilerTrace | Self::Log)
+        matches!(self, Self::TorchSnapshot | Self::Watched | Self::ProfilerTrace | Self::Log)
     }
 }
 
@@ -49,6 +54,7 @@ pub struct Recording {
     pub(crate) has_expandable_segments: Option<bool>,
     /// What to set against fragmentation, where that option is not the cure as it stands.
     pub(crate) fragmentation_cure: Option<&'static str>,
+    pub(crate) resident: Option<Resident>,
     pub(crate) explanation: std::sync::OnceLock<crate::analysis::Explanation>,
 }
 
@@ -57,6 +63,12 @@ impl Recording {
     #[doc(hidden)]
     pub fn warnings(&self) -> &[String] {
         &self.warnings
+    }
+
+    /// Each device's index and peak.
+    #[doc(hidden)]
+    pub fn peaks(&self) -> Vec<(i64, u64)> {
+        self.tracks.iter().map(|track| (track.index, track.peak_bytes)).collect()
     }
 
     pub(crate) fn new(format: Format) -> Self {
@@ -68,8 +80,16 @@ impl Recording {
             notes: Vec::new(),
             has_expandable_segments: None,
             fragmentation_cure: None,
+            resident: None,
             explanation: Default::default(),
         }
+    }
+
+    pub(crate) fn add_track(&mut self, track: Track) -> crate::error::Result<()> {
+        if !track.is_empty() {
+            self.tracks.push(track.finish()?);
+        }
+        Ok(())
     }
 }
 

@@ -9,7 +9,7 @@ use foldhash::{HashMap, HashSet};
 use indexmap::{IndexMap, IndexSet};
 
 use super::paths::{cell_name, short_path, told_apart};
-use super::{Phase, Role, Texts};
+use super::{BufferKind, Keeping, MODULE_PREFIX, Phase, Role, Texts};
 use crate::error::{Error, Result};
 use crate::text::{clipped, shown};
 
@@ -42,6 +42,10 @@ pub struct Origin {
     pub annotation: u32,
     /// Whether the buffer is from before the recording began.
     pub is_earlier: bool,
+    pub kind: BufferKind,
+    /// The text that names the variable which keeps the buffer alive, and how it does.
+    pub keeper: u32,
+    pub keeping: Keeping,
 }
 
 /// What buffers are grouped by: the best that is known of their origin.
@@ -68,10 +72,13 @@ pub struct Summary {
     pub operator: u32,
     /// The outermost frame of a function called `forward`.
     pub model: u32,
+    /// The innermost frame that stands for a module.
+    pub module: u32,
     pub phase: Phase,
     depth: u32,
 }
 
+#[derive(Clone)]
 pub struct Origins {
     texts: Texts,
     frames: IndexMap<Frame, Phase, RandomState>,
@@ -113,14 +120,15 @@ impl Origins {
 
     /// The stack in which `caller` has called `frame`.
     pub fn add_call(&mut self, caller: u32, frame: u32) -> Result<u32> {
-        if let Some(index) = self.stacks.get_index_of(&(caller, frame)) {
-            return Ok(index as u32);
+        if let Some(stack) = self.find_call(caller, frame) {
+            return Ok(stack);
         }
         let (mut summary, Frame { role, function, .. }) = (self.stacks[caller as usize], self.frame(frame));
         if summary.depth == MAX_DEPTH {
             return Err(Error::too_many(MAX_DEPTH as usize, "frames in a stack"));
         }
         match role {
+            Role::Marker if self.text(function).starts_with(MODULE_PREFIX) => summary.module = frame,
             Role::Marker => {}
             Role::Operator if summary.operator == NONE => summary.operator = frame,
             Role::Operator => {}
@@ -136,6 +144,27 @@ impl Origins {
         }
         (summary.phase, summary.depth) = (summary.phase.then(self.frames[frame as usize]), summary.depth + 1);
         numbered(self.stacks.insert_full((caller, frame), summary).0, "distinct calls in its stacks")
+    }
+
+    pub fn find_call(&self, caller: u32, frame: u32) -> Option<u32> {
+        self.stacks.get_index_of(&(caller, frame)).map(|index| index as u32)
+    }
+
+    pub fn find_text(&self, text: &str) -> Option<u32> {
+        self.texts.get_index_of(text).map(|index| index as u32)
+    }
+
+    pub fn call_count(&self) -> usize {
+        self.stacks.len().max(self.frames.len())
+    }
+
+    pub fn text_bytes(&self) -> usize {
+        self.texts.bytes()
+    }
+
+    /// Gives a frame another function, unless there is such a frame.
+    pub fn rename(&mut self, frame: u32, function: u32) {
+        _ = self.frames.replace_index(frame as usize, Frame { function, ..self.frame(frame) });
     }
 
     pub fn add(&mut self, origin: Origin) -> Result<u32> {
@@ -229,6 +258,21 @@ impl Origins {
     pub fn function(&self, origin: u32) -> Option<&str> {
         let frame = self.frame(Some(self.summary_of(origin)).filter(|&it| self.is_named_by_line(it))?.own);
         Some(self.text(frame.function)).filter(|name| !name.is_empty() && !self.text(frame.file).ends_with(".rs"))
+    }
+
+    /// The innermost module that made it, if it is an activation. A profiler trace numbers the modules of each class.
+    pub fn module(&self, origin: u32) -> &str {
+        let (summary, kind) = (self.summary_of(origin), self.get(origin).kind);
+        let is_activation =
+            kind == BufferKind::Activations || (kind, summary.phase) == (BufferKind::Other, Phase::Forward);
+        let name = self.text(self.frame(summary.module).function).strip_prefix(MODULE_PREFIX).filter(|_| is_activation);
+        let unnumbered = |name| str::rsplit_once(name, '_').filter(|(_, number)| number.parse::<u32>().is_ok());
+        name.map_or("", |name| unnumbered(name).map_or(name, |(class, _)| class))
+    }
+
+    /// Whether any buffer is known to be part of a model.
+    pub fn has_kinds(&self) -> bool {
+        self.origins.iter().any(|origin| origin.kind != BufferKind::Other)
     }
 
     pub fn operator(&self, origin: u32) -> &str {

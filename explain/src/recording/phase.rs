@@ -14,6 +14,8 @@ pub enum Phase {
 
 /// The name of a frame that stands for the backward pass itself.
 pub const AUTOGRAD_ENGINE: &str = "autograd engine";
+/// Starts the name of a frame that stands for a call to a module, as in profiler traces.
+pub const MODULE_PREFIX: &str = "nn.Module: ";
 
 impl Phase {
     /// What a frame shows by itself.
@@ -29,7 +31,7 @@ impl Phase {
         } else if is_backward {
             Self::Backward
         } else if matches!(function, "forward" | "_call_impl" | "closure" | "training_step")
-            || function.starts_with("nn.Module: ")
+            || function.starts_with(MODULE_PREFIX)
         {
             Self::Forward
         } else if matches!(function, "__init__" | "_apply" | "from_pretrained" | "load_state_dict" | "load_model") {

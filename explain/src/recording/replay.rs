@@ -151,13 +151,14 @@ impl Track {
             for (position, (&number, (buffer, is_allocation))) in self.events.iter().zip(self.changes()).enumerate() {
                 refuse(&mut builder, position)?;
                 if is_allocation {
-                    slots[number as usize] = builder.allocate(request(buffer.bytes, buffer.stream, buffer.origin))?;
+                    slots[number as usize] =
+                        builder.allocate(request(buffer.bytes, buffer.stream.into(), buffer.origin))?;
                 } else {
                     builder.free(slots[number as usize])?;
                 }
                 if let Some(&line) = self.lines.get(position) {
                     let foreign = self.foreign_frees.get(&number).filter(|_| !is_allocation);
-                    builder.place_last(line, foreign.copied().unwrap_or(buffer.stream));
+                    builder.place_last(line, foreign.copied().unwrap_or(buffer.stream.into()));
                 }
             }
             refuse(&mut builder, self.events.len())
@@ -167,8 +168,9 @@ impl Track {
     }
 }
 
+/// Stacks with their frames in a row, innermost first.
 #[derive(Default)]
-struct FlatStacks {
+pub struct FlatStacks {
     all: Vec<CallStack>,
     numbers: HashMap<u32, u32>,
     texts: HashMap<u32, Arc<str>>,
@@ -176,6 +178,10 @@ struct FlatStacks {
 }
 
 impl FlatStacks {
+    pub fn stack(&mut self, origins: &Origins, stack: u32) -> Result<&CallStack> {
+        self.number(origins, stack).map(|number| &self.all[number as usize])
+    }
+
     fn number(&mut self, origins: &Origins, stack: u32) -> Result<u32> {
         if let Some(&number) = self.numbers.get(&stack) {
             return Ok(number);

@@ -8,7 +8,7 @@ use indexmap::IndexSet;
 
 use crate::error::{Error, Result};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Texts {
     all: IndexSet<Box<str>, RandomState>,
     bytes: usize,

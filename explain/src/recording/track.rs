@@ -18,7 +18,9 @@ const LAST_BYTES_DIVISOR: u64 = 16;
 pub struct Buffer {
     pub bytes: u64,
     pub origin: u32,
-    pub stream: u32,
+    pub stream: u16,
+    /// How many it stands for. A recorder joins old ones that came and went together.
+    pub count: u16,
     /// The first position at which it is live, and the first at which it no longer is.
     pub from: u32,
     pub to: u32,
@@ -33,7 +35,8 @@ impl Buffer {
 }
 
 /// What was reserved and unused when a request failed.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
+#[doc(hidden)]
 pub struct Idle {
     pub other_streams_bytes: u64,
     pub private_pools_bytes: u64,
@@ -42,7 +45,8 @@ pub struct Idle {
 }
 
 /// A request that failed.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
+#[doc(hidden)]
 pub struct Refusal {
     pub position: usize,
     pub bytes: u64,
@@ -85,6 +89,8 @@ pub enum Lack {
     End,
     /// No allocation has a source line.
     Stacks,
+    /// So many buffers were live that further small ones were left out.
+    SmallBuffers,
 }
 
 #[derive(Default)]
@@ -94,6 +100,7 @@ pub struct Track {
     pub name: Option<String>,
     pub kind: Kind,
     pub total_bytes: Option<u64>,
+    pub limit_bytes: Option<u64>,
     /// What only the reader can tell.
     pub lacks: Vec<Lack>,
     pub buffers: Vec<Buffer>,
@@ -110,6 +117,12 @@ pub struct Track {
     pub reserved: Vec<(usize, u64)>,
     /// The positions at which the file says that a step began.
     pub step_marks: Vec<usize>,
+    /// From a recorder, how many steps had ended at each mark. The last mark then begins none.
+    pub step_numbers: Vec<u64>,
+    /// Up to this position there are only some moments, which stand for that many events.
+    pub thinned: Option<(usize, u64)>,
+    /// The position from which each time held, in microseconds, no closer than a millisecond.
+    pub times: Vec<(usize, i64)>,
     pub last_refusal: Option<Refusal>,
     pub refusal_count: usize,
     /// Known after `finish`. The position is the first at which the peak stood.
@@ -147,6 +160,29 @@ impl Track {
         })
     }
 
+    /// Those that the job had, and not only those that are kept.
+    pub fn event_count(&self) -> usize {
+        let (position, events) = self.thinned.unwrap_or((self.earlier_count, 0));
+        (self.events.len() - position).saturating_add(events as usize)
+    }
+
+    /// The position from which every event is kept.
+    pub fn whole_from(&self) -> usize {
+        self.thinned.map_or(self.earlier_count, |(position, _)| position)
+    }
+
+    pub fn time_us(&self, position: usize) -> Option<i64> {
+        let place = self.times.partition_point(|&(from, _)| from <= position);
+        self.times.get(place.saturating_sub(1)).map(|&(_, time)| time)
+    }
+
+    /// Gives the time of the next event.
+    pub fn set_time(&mut self, time_us: i64) {
+        if self.times.last().is_none_or(|&(_, last)| time_us.saturating_sub(last) >= 1000) {
+            self.times.push((self.events.len() + 1, time_us));
+        }
+    }
+
     pub fn peak_reserved_bytes(&self) -> Option<u64> {
         self.reserved.iter().map(|&(_, bytes)| bytes).max()
     }
@@ -171,7 +207,7 @@ impl Track {
     pub fn allocate(&mut self, bytes: u64, origin: u32, stream: u32) -> Result<u32> {
         let buffer = self.buffers.len() as u32;
         let from = self.add_event(buffer)?;
-        self.buffers.push(Buffer { bytes, origin, stream, from, to: Buffer::NEVER });
+        self.buffers.push(Buffer { bytes, origin, stream: stream as u16, count: 1, from, to: Buffer::NEVER });
         Ok(buffer)
     }
 
@@ -179,7 +215,7 @@ impl Track {
     pub fn add_earlier(&mut self, bytes: u64, origin: u32, stream: u32) -> Result<u32> {
         self.check_room()?;
         self.earlier_count += 1;
-        self.buffers.push(Buffer { bytes, origin, stream, from: 0, to: Buffer::NEVER });
+        self.buffers.push(Buffer { bytes, origin, stream: stream as u16, count: 1, from: 0, to: Buffer::NEVER });
         Ok(self.buffers.len() as u32 - 1)
     }
 
@@ -226,7 +262,14 @@ impl Track {
         self.events.splice(..0, earlier);
         let reserved = self.reserved.iter_mut().map(|(position, _)| position);
         let refused = self.last_refusal.iter_mut().map(|refusal| &mut refusal.position);
-        reserved.chain(&mut self.step_marks).chain(refused).for_each(|position| *position += shift);
+        let times = self.times.iter_mut().map(|(position, _)| position);
+        let thinned = self.thinned.iter_mut().map(|(position, _)| position);
+        reserved
+            .chain(&mut self.step_marks)
+            .chain(refused)
+            .chain(times)
+            .chain(thinned)
+            .for_each(|position| *position += shift);
 
         let (mut live, mut peak) = (0u64, (0, 0));
         for (index, (buffer, is_allocation)) in self.changes().enumerate() {

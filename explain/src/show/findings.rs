@@ -2,13 +2,15 @@
 
 use serde::Serialize;
 
-use crate::analysis::{Cause, DeviceExplanation, Failure, Growth, GrowthKind, Rounds, Trend};
+use crate::analysis::{Cause, DeviceExplanation, Doubt, Failure, Growth, GrowthKind, Keeper, Rounds, Share, Trend};
 use crate::cards::Card;
-use crate::recording::{Format, Kind, Lack, UNKNOWN};
-use crate::text::{counted, listed, shown, size, size_rounded_up};
+use crate::recording::{Format, Keeping, Kind, Lack, UNKNOWN};
+use crate::text::{counted, duration, listed, shown, size, size_rounded_up};
 
 const SITES_NAMED: usize = 3;
 const CARDS_NAMED: usize = 3;
+const KEEPERS_NAMED: usize = 4;
+const MODULES_NAMED: usize = 4;
 
 #[derive(Serialize)]
 pub struct Finding {
@@ -32,7 +34,10 @@ impl DeviceExplanation {
             return headline;
         }
         let (title, peak) = (self.title(), size(self.peak_requested_bytes));
-        let lacks_a_peak = self.lacks.iter().any(|lack| matches!(lack, Lack::OldestEvents | Lack::EarlierBuffers));
+        let lacks_a_peak = self
+            .lacks
+            .iter()
+            .any(|lack| matches!(lack, Lack::OldestEvents | Lack::EarlierBuffers | Lack::SmallBuffers));
         let more = if lacks_a_peak { " or more" } else { "" };
         match &self.failure {
             Some(failure) if failure.is_final && self.events == 0 => {
@@ -53,7 +58,27 @@ impl DeviceExplanation {
             bytes => format!(" Of the live buffers, {} had piled up from step to step.", size(bytes)),
         };
         let why = self.logged_why(failure).filter(|_| self.is_logged).unwrap_or_else(|| why(failure));
-        vec![Finding { heading: "Request", text: request(failure) }, Finding { heading: "Why", text: why + &piled }]
+        let keepers =
+            failure.keepers.iter().filter(|keeper| keeper.bytes >= failure.live_bytes / 20).take(KEEPERS_NAMED);
+        let keepers = Vec::from_iter(keepers.map(kept));
+        let keepers = (!keepers.is_empty()).then(|| ("Kept by", format!("{}.", keepers.join("; "))));
+        let all = [("Request", request(failure)), ("Why", why + &piled)].into_iter().chain(keepers);
+        all.map(|(heading, text)| Finding { heading, text }).collect()
+    }
+
+    /// What the peak is made of, where the job was recorded with that. The page has it beside the verdict.
+    pub(crate) fn makeup(&self) -> Vec<Finding> {
+        let rows = [("Kind", &self.by_kind, usize::MAX), ("Module", &self.by_module, MODULES_NAMED)];
+        let finding = |(heading, shares, most): (_, &Vec<Share>, _)| {
+            let large = shares.iter().filter(|share| share.bytes >= self.peak_requested_bytes / 200).take(most);
+            let large = Vec::from_iter(large.map(|share| format!("{} {}", shown(&share.name), size(share.bytes))));
+            (!large.is_empty()).then(|| Finding { heading, text: large.join(", ") })
+        };
+        rows.into_iter().filter_map(finding).collect()
+    }
+
+    pub(crate) fn leak_warning(&self, advice: &str) -> String {
+        format!("{} may be leaking. {} {advice}", self.title(), self.trend().text)
     }
 
     /// What comes after them: the trend, what would fit, and what to change.
@@ -83,7 +108,21 @@ impl DeviceExplanation {
             listed(&Vec::from_iter(named.first().map(first).into_iter().chain(others).chain(more)))
         };
         let (heading, text) = match (self.trend, &self.rounds, self.suspects.first()) {
-            (Trend::Growing, ..) => ("Growing", format!("Over {over}, {}.", gains(&self.growing))),
+            (Trend::Growing, ..) => {
+                let full = self.full_in.map_or(String::new(), |(steps, seconds, what)| {
+                    let time = seconds.map_or(String::new(), |seconds| format!(", or {}", duration(seconds)));
+                    let verb = if what == "limit" { "reached" } else { "full" };
+                    format!(" At that rate the {what} is {verb} in about {}{time}.", counted(steps as usize, unit))
+                });
+                ("Growing", format!("Over {over}, {}.{full}", gains(&self.growing)))
+            }
+            _ if let Some(Doubt::Resident(bytes)) = self.doubt => {
+                let outside = "outside the recorded buffers, as a data loader's worker or another library's malloc can";
+                ("Leaks", format!("None shows here over {over}, but the job gained {} of RAM {outside}.", size(bytes)))
+            }
+            _ if self.doubt == Some(Doubt::OnlyLatest) => {
+                ("Leaks", format!("None shows over the last {over}, and the earlier ones are not kept."))
+            }
             (Trend::Steady, ..) if let Some(Growth { label, bytes, .. }) = self.bounded.first() => {
                 let pile = format!("{label} piles up as much as {}, and then stops or lets it go", size(*bytes));
                 ("Steady", format!("Nothing keeps growing over {over}. {pile}."))
@@ -144,6 +183,7 @@ impl DeviceExplanation {
         let why = match self.lacks.iter().find(|&&lack| lack != Lack::Stacks) {
             _ if self.fatal_failure().is_some() => "since the job died early",
             Some(Lack::History) => "from one moment",
+            Some(Lack::SmallBuffers) => "since the recording lacks some buffers",
             Some(_) => "since the recording lacks its start",
             None if self.is_lower_bound => "since the job died early",
             None => "",
@@ -153,6 +193,16 @@ impl DeviceExplanation {
             if self.trend == Trend::Growing && !self.is_lower_bound { " A longer run needs more." } else { "" };
         format!("highwater's pool needs a limit of {}{with}{recorded}.{bound}{cards}{growth}", size_rounded_up(limit))
     }
+}
+
+fn kept(Keeper { name, keeping, bytes, .. }: &Keeper) -> String {
+    let how = match keeping {
+        Keeping::Tensor => "",
+        Keeping::View => " through small views",
+        Keeping::Exception => " through a stored exception",
+        Keeping::Graph => " through its autograd graph",
+    };
+    format!("{}, {}{how}", shown(name), size(*bytes))
 }
 
 fn request(failure: &Failure) -> String {

@@ -74,6 +74,7 @@ impl fmt::Display for Section<'_> {
             self.holders(f)?;
         }
         if !self.is_bystander {
+            rows(f, device.makeup())?;
             self.shares(f)?;
         }
         let mut conclusions = device.conclusions(self.format);
@@ -133,7 +134,8 @@ impl Section<'_> {
         ];
         let is_large = |share: &&Share| share.bytes > 0 && share.bytes >= device.peak_requested_bytes / 100;
         let is_new = |share: &&Share| !device.holders.iter().take(ROWS).any(|holder| holder.site == share.name);
-        for (heading, shares) in lists {
+        // Kinds say what phases only hint at.
+        for (heading, shares) in lists.into_iter().skip(usize::from(!device.by_kind.is_empty())) {
             let shares = shares.iter().filter(is_large).take(SHARES_SHOWN);
             if shares.clone().any(|share| is_new(&share)) {
                 let shares: Vec<_> =
@@ -147,8 +149,8 @@ impl Section<'_> {
 
 fn describe(holder: &Holder, format: Format, has_lines: bool) -> String {
     let function = holder.function.as_deref().map_or(String::new(), |function| format!(" in {}", shown(function)));
-    // A profiler trace has only the sum of those from before it.
-    let is_counted = format != Format::ProfilerTrace || holder.site != EARLIER;
+    // A profiler trace or a recorder has only the sum of those from before it.
+    let is_counted = !matches!(format, Format::ProfilerTrace | Format::Watched) || holder.site != EARLIER;
     let count = if is_counted { format!(", {}", counted(holder.count as usize, "buffer")) } else { String::new() };
     let hint = if holder.site == UNKNOWN && format == Format::TorchSnapshot && has_lines {
         ", made with no Python frame, as in a backward pass"

@@ -7,6 +7,7 @@ mod failures;
 mod growth;
 mod logs;
 mod profiler;
+mod recorder;
 mod refusals;
 mod snapshots;
 

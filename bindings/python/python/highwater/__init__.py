@@ -77,3 +77,10 @@ __all__ = [
     "unavailable",
     "zeros",
 ]
+
+
+def load_ipython_extension(shell: object) -> None:
+    """What `%load_ext highwater` calls. It starts recording, and adds the cell magic `%%highwater`."""
+    from . import _notebook
+
+    _notebook.load(shell)

@@ -6,6 +6,8 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from types import ModuleType
 
 from . import _native
 from ._records import Error, Size
@@ -47,6 +49,16 @@ def add(client: str) -> None:
         # a fork beside another thread, such as the one that gives idle memory back.
         os.register_at_fork(before=_native.client_trim_cpu, after_in_child=_renew_lock)
     installed.add(client)
+    if _native.record_is_on():
+        _native.record_on_pool()
+        # The subclass is a library of its own.
+        _native.record_hook_torch(False)
+
+
+def numpy_module(name: str) -> ModuleType:
+    """One of NumPy's own, whose package was renamed in version 2."""
+    core = "numpy.core" if import_module("numpy").__version__.startswith("1.") else "numpy._core"
+    return import_module(f"{core}.{name}")
 
 
 def check(*clients: str, call: str) -> None:

@@ -1,67 +1,59 @@
-"""`highwater run`, as a process exits: its pages, and the line with its peaks."""
+"""`highwater run` and `record`, as a process exits: the report, and the last line."""
 
 import os
 import sys
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from . import _native
 
 
 class Farewell(NamedTuple):
-    page: str | None
-    title: str
-    # When the run began, as `time.time()`.
-    started: float
-    rank: str | None
-    # False in a process that the script, or its rank, started.
-    is_owner: bool
+    prefix: str
     pid: int
 
     def bid(self) -> None:
-        if os.getpid() != self.pid or _is_data_loader_worker():
+        if os.getpid() != self.pid:
             return
-        histories = {device.id: history for device, history in _native.client_histories()}
-        parts: list[str] = []
-        for pool in sorted(_native.client_pools(), key=lambda pool: (pool.device.backend == "cpu", pool.device.id)):
-            device, stats = pool.device.id, pool.device.memory_stats()
-            if stats["peak_reserved_bytes"] == 0:
-                continue
-            part = f"{device} peaked at {_size(stats['peak_requested_bytes'])} in use"
-            part += f" and {_size(stats['peak_reserved_bytes'])} reserved"
-            if (limit := pool.memory_stats()["limit_bytes"]) is not None:
-                part += f", under a limit of {_size(limit)}"
-            part += _moves(stats["move_ns"], stats["forced_move_ns"])
-            if self.page is not None and device in histories:
-                part += self._write(Path(self.page), histories[device], device, is_first=not parts)
-            parts.append(part)
-        if parts:
-            who = [] if self.rank is None else [f"rank {self.rank}"]
-            who += [] if self.is_owner else [f"process {self.pid}"]
-            say(": ".join([*who, "; ".join(parts)]))
-
-    def _write(self, page: Path, history: _native.History, device: str, is_first: bool) -> str:
-        """Returns the words that tell of it."""
-        rank = "" if self.rank is None else f".rank{self.rank}"
-        further = "" if is_first else "." + device.replace(":", "")
-        path = page.with_name(f"{page.stem}{rank}{further}{page.suffix}")
-        try:
-            # A shell script may start several Pythons, and each is the first of its line.
-            if not self.is_owner or (path.exists() and path.stat().st_mtime > self.started):
-                path = page.with_name(f"{page.stem}{rank}.pid{self.pid}{further}{page.suffix}")
-            history._write_page(str(path), self.title.encode(errors="replace").decode())
-        except (OSError, ValueError) as error:
-            return f", but its page was not written: {error}"
-        return f", see {path}"
+        _flush()
+        tells = not _is_data_loader_worker()
+        finished = _native.record_finish(tells)
+        parts = _pools(dict(finished["peaks"]) if finished else {}) if tells else []
+        where = []
+        if finished and finished["error"]:
+            where = [f"the recording was not written to {finished['error']}"]
+        elif finished and finished["path"]:
+            where = [f"see {finished['path']}"]
+        if line := ", ".join(filter(None, ["; ".join(parts), *where])):
+            say(self.prefix + line)
 
 
-def say(message: str) -> None:
-    """Writes a line to standard error in one piece, since ranks share that."""
+def _pools(recorded_peaks: dict[int, int]) -> list[str]:
+    """The words for each pool that was used."""
+    parts = []
+    for pool in sorted(_native.client_pools(), key=lambda pool: (pool.device.backend == "cpu", pool.device.id)):
+        device, stats = pool.device.id, pool.device.memory_stats()
+        ordinal = -1 if device == "cpu" else int(device.partition(":")[2])
+        in_use, reserved = stats["peak_requested_bytes"], stats["peak_reserved_bytes"]
+        if reserved == 0:
+            continue
+        part = f"{device} peaked at {_size(recorded_peaks.get(ordinal, in_use))} in use and {_size(reserved)} reserved"
+        if (limit := pool.memory_stats()["limit_bytes"]) is not None:
+            part += f", under a limit of {_size(limit)}"
+        parts.append(part + _moves(stats["move_ns"], stats["forced_move_ns"]))
+    return parts
+
+
+def _flush() -> None:
     with suppress(Exception):
         sys.stderr.flush()
+
+
+def say(line: str) -> None:
+    """Writes to standard error in one piece, since ranks share that."""
+    _flush()
     with suppress(OSError):
-        os.write(2, f"highwater: {message}\n".encode(errors="surrogateescape"))
+        os.write(2, f"{line}\n".encode(errors="surrogateescape"))
 
 
 def _is_data_loader_worker() -> bool:

@@ -1,4 +1,4 @@
-"""`highwater run`, up to the start of the script.
+"""`highwater run` and `record`, up to the start of the script.
 
 This process becomes the script's, so that it has the arguments, input, signals and exit status of a plain `python`.
 The settings travel in the environment, and `_startup` on `PYTHONPATH` finds them in every Python that follows.
@@ -28,22 +28,37 @@ class _RefusedError(Exception):
     """Why the script is not started."""
 
 
-def launch(*, limit: int | None, device: str | None, page: Path | None, is_module: bool, command: list[str]) -> int:
+def launch(
+    *,
+    is_pooled: bool,
+    limit: int | None,
+    device: str | None,
+    backing: str | None,
+    output: Path | None,
+    is_page: bool,
+    is_module: bool,
+    command: list[str],
+) -> int:
     """Becomes the script's process, or returns an exit status."""
+    verb = "run" if is_pooled else "record"
     try:
         if sys.platform != "linux":
-            raise _RefusedError("run works only on Linux, as do the allocators for PyTorch and NumPy")
+            raise _RefusedError(f"{verb} works only on Linux")
         if sys.flags.ignore_environment:
-            raise _RefusedError("run works through PYTHONPATH, which Python's -E and -I ignore: leave them out")
-        if page is not None:
-            _check_page(page, command)
+            raise _RefusedError(f"{verb} works through PYTHONPATH, which Python's -E and -I ignore: leave them out")
+        if output is not None:
+            _check_output(output, is_page, command)
         words = _command_line(command, is_module)
+        # Under `record` it only says where the limit applies.
+        may_be_cuda = (is_pooled or limit is not None) and device is None and _has_card(is_pooled)
         settings = Settings(
+            is_pooled=is_pooled,
             limit=limit,
-            device=device or ("cuda" if _is_torch_built_for_cuda() and _has_cuda_device() else "cpu"),
+            device=device or ("cuda" if may_be_cuda else "cpu"),
             is_default_device=device is None,
+            backing=backing,
             # The script may change its directory.
-            page=None if page is None else str(page.absolute()),
+            output=None if output is None else str(output.absolute()),
             title=" ".join([os.path.basename(command[0]), *command[1:]]),
             started=time.time(),
         )
@@ -53,17 +68,17 @@ def launch(*, limit: int | None, device: str | None, page: Path | None, is_modul
         return 1
 
 
-def _check_page(page: Path, command: list[str]) -> None:
+def _check_output(output: Path, is_page: bool, command: list[str]) -> None:
     try:
-        if page.exists() and not page.is_file():
-            raise _RefusedError(f"cannot write {page}: it is not a regular file")
-        if page.exists() and any(os.path.exists(word) and page.samefile(word) for word in command):
-            raise _RefusedError(f"{page} would be overwritten: give the page its own name")
-        _native.History._check_page(str(page))
+        if output.exists() and not output.is_file():
+            raise _RefusedError(f"cannot write {output}: it is not a regular file")
+        if output.exists() and any(os.path.exists(word) and output.samefile(word) for word in command):
+            raise _RefusedError(f"{output} would be overwritten: give the recording its own name")
+        _native.record_check_output(output, is_page)
         # Ranks write beside it.
-        tempfile.TemporaryFile(dir=page.parent).close()
-    except OSError as error:
-        raise _RefusedError(f"cannot write {page}: {error.strerror or error}") from error
+        tempfile.TemporaryFile(dir=output.parent).close()
+    except (OSError, ValueError) as error:
+        raise _RefusedError(f"cannot write {output}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def _command_line(command: list[str], is_module: bool) -> list[str]:
@@ -87,17 +102,15 @@ def _python_options() -> list[str]:
     return options[:-1] if options[-1:] == ["-m"] else []
 
 
-def _is_torch_built_for_cuda() -> bool:
-    """Reads `torch.version` alone, since importing PyTorch takes seconds."""
+def _has_card(needs_cuda: bool) -> bool:
+    """Whether PyTorch can use one. Importing that takes seconds, so this reads `torch.version` alone."""
     spec = find_spec("torch")
     version = Path(spec.origin).with_name("version.py") if spec and spec.origin else None
-    return version is not None and version.is_file() and runpy.run_path(str(version)).get("cuda") is not None
-
-
-def _has_cuda_device() -> bool:
-    """Asks in another process, so that the script's starts with no trace of the driver."""
-    ask = [sys.executable, "-P", "-m", "highwater", "info", "cuda:0"]
-    return subprocess.run(ask, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
+    built_for = runpy.run_path(str(version)) if version is not None and version.is_file() else {}
+    card = "cuda:0" if built_for.get("cuda") else "rocm:0" if built_for.get("hip") and not needs_cuda else None
+    # In another process, so that the script's starts with no trace of the driver.
+    ask = [sys.executable, "-P", "-m", "highwater", "info", str(card)]
+    return card is not None and subprocess.run(ask, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
 
 
 def _environment(settings: Settings) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 
 from . import _allocators, _native
 from ._native import Pool
@@ -25,10 +24,9 @@ def install(
     is_new = _allocators.is_new("numpy", "NumPy's allocator")
     _allocators.configure("numpy", limit, limit_fraction, backing, unit_bytes)
     if is_new:
-        core = "numpy.core" if import_module("numpy").__version__.startswith("1.") else "numpy._core"
-        module = import_module(f"{core}._multiarray_umath")
+        module = _allocators.numpy_module("_multiarray_umath")
         _native.client_hook_numpy(module._ARRAY_API, module._get_madvise_hugepage())
-        _add_report(import_module(f"{core}._exceptions")._ArrayMemoryError)
+        _add_report(_allocators.numpy_module("_exceptions")._ArrayMemoryError)
         _allocators.add("numpy")
 
 

@@ -1,19 +1,20 @@
 //! Reading the calling thread's Python frames without the GIL.
 //!
 //! PyTorch releases the GIL before it allocates, and taking it back would be slow, and could deadlock. But only a
-//! thread itself changes its frames, each frame keeps its code alive, and code does not change. CPython's
-//! `faulthandler` reads them on the same grounds. Their layout is private, so on a release that is not listed here
-//! no lines are known.
+//! thread itself changes its frames, and each frame keeps its code alive. CPython's `faulthandler` reads them on the same
+//! grounds. Debuggers and coverage tools change a code object's instructions and monitoring data from any thread, so only
+//! its names and its table of lines are read, which never change. The layout is private, so on a release that is not
+//! listed here no lines are known.
 #![allow(unsafe_code)]
 
 use std::cell::RefCell;
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::marker::PhantomData;
 use std::mem::transmute;
-use std::ops::ControlFlow;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use highwater::{CallStack, Frame};
+use highwater::{CallStack, Frame, Role};
 use highwater_clients::caller::Line;
 use highwater_clients::lines;
 use pyo3::ffi::{self, PyObject};
@@ -24,7 +25,7 @@ use crate::call_sites::MAX_FRAMES;
 
 const MAX_CACHED_PLACES: usize = 1 << 16;
 
-/// Offsets in a 64-bit CPython with the GIL, from `pystate.h`, `pycore_frame.h` and `code.h`.
+/// Offsets in a 64-bit CPython, from `pystate.h`, `pycore_frame.h` and `code.h`.
 #[derive(Clone, Copy)]
 struct Layout {
     /// The pointers to follow from the thread's state to its innermost frame.
@@ -33,34 +34,47 @@ struct Layout {
     code: usize,
     previous: usize,
     owner: usize,
+    locals: usize,
+    /// With no GIL, each further thread may run a copy of the instructions, which has this number.
+    copy: Option<usize>,
     /// In a code object.
     first_line: usize,
     instructions: usize,
 }
 
-/// These are alike in all the releases.
+/// An object's header is longer where there is no GIL. The rest are alike in all the releases.
+const HEADER: usize = size_of::<PyObject>();
 const FRAME_INSTRUCTION: usize = 56;
-const CODE_FILE: usize = 112;
-const CODE_NAME: usize = 120;
-const CODE_LINE_TABLE: usize = 136;
+const CODE_FILE: usize = HEADER + 96;
+const CODE_NAME: usize = HEADER + 104;
+const CODE_LINE_TABLE: usize = HEADER + 120;
+const BYTES_LENGTH: usize = HEADER;
+const BYTES_DATA: usize = HEADER + 16;
+const TYPE_NAME: usize = HEADER + 8;
+const FRAME_OBJECT_FRAME: usize = HEADER + 8;
 /// From here on, a frame's owner is the interpreter or C, and it has no line.
 const FIRST_HIDDEN_OWNER: u8 = 3;
 
-fn layout_of(minor_version: u8) -> Option<Layout> {
-    let recent = Layout { to_frame: &[72], code: 0, previous: 8, owner: 70, first_line: 68, instructions: 200 };
-    match minor_version {
-        11 => Some(Layout { to_frame: &[56, 8], code: 32, previous: 48, owner: 69, first_line: 72, instructions: 184 }),
-        12 => Some(Layout { to_frame: &[56, 0], instructions: 192, ..recent }),
-        13 => Some(recent),
-        14 | 15 => Some(Layout { owner: 74, instructions: 208, ..recent }),
-        _ => None,
-    }
+fn layout_of(minor_version: u8, has_gil: bool) -> Option<Layout> {
+    let (to_frame, copy) = (&[72][..], None);
+    let of_13 =
+        Layout { to_frame, code: 0, previous: 8, owner: 70, locals: 72, copy, first_line: 68, instructions: 200 };
+    let of_14 = Layout { owner: 74, locals: 80, instructions: 208, ..of_13 };
+    Some(match (minor_version, has_gil) {
+        (11, true) => {
+            Layout { to_frame: &[56, 8], code: 32, previous: 48, owner: 69, first_line: 72, instructions: 184, ..of_13 }
+        }
+        (12, true) => Layout { to_frame: &[56, 0], instructions: 192, ..of_13 },
+        (13, true) => of_13,
+        (14 | 15, true) => of_14,
+        (14, false) => Layout { owner: 78, copy: Some(72), first_line: 84, instructions: 232, ..of_14 },
+        _ => return None,
+    })
 }
 
-// These are outside the stable ABI, and have been in every CPython.
+// It is outside the stable ABI, and has been in every CPython.
 unsafe extern "C" {
     static mut PyCode_Type: ffi::PyTypeObject;
-    fn PyCode_Addr2Line(code: *mut PyObject, offset: c_int) -> c_int;
 }
 
 /// The hash functions of `str` and `bytes` only read the object, and keep the result in it.
@@ -82,7 +96,7 @@ struct Readers(AtomicUsize);
 
 /// All that decides an instruction's line, in two words of hash. Addresses would not do, since new code takes the place
 /// of freed code.
-type Place = (isize, isize);
+pub type Place = (u64, u64);
 
 thread_local! {
     static SLOT: usize = {
@@ -92,22 +106,24 @@ thread_local! {
     static CACHE: RefCell<FxHashMap<Place, Option<&'static Line>>> = RefCell::default();
 }
 
-pub fn start(py: Python<'_>) -> PyResult<()> {
+/// Returns whether this Python's frames can be read.
+pub fn start(py: Python<'_>) -> PyResult<bool> {
     let (sys, version) = (py.import("sys")?, py.version_info());
     let is_plain_cpython = sys.getattr("implementation")?.getattr("name")?.eq("cpython")?
         && !sys.hasattr("gettotalrefcount")?
+        && py.get_type::<PyAny>().getattr("__basicsize__")?.eq(HEADER)?
         && cfg!(target_pointer_width = "64");
     // SAFETY: both are types, and that slot holds such a function, or null.
     let hash_of =
         |class| unsafe { transmute::<*mut c_void, Option<ffi::hashfunc>>(ffi::PyType_GetSlot(class, ffi::Py_tp_hash)) };
-    INTERPRETER.get_or_init(|| {
+    let interpreter = INTERPRETER.get_or_init(|| {
         Some(Interpreter {
-            layout: layout_of(version.minor).filter(|_| is_plain_cpython && version.major == 3)?,
+            layout: layout_of(version.minor, HEADER == 16).filter(|_| is_plain_cpython && version.major == 3)?,
             hash_text: hash_of(&raw mut ffi::PyUnicode_Type)?,
             hash_bytes: hash_of(&raw mut ffi::PyBytes_Type)?,
         })
     });
-    Ok(())
+    Ok(interpreter.is_some())
 }
 
 /// At exit Python frees the frames of daemon threads, which may be allocating.
@@ -122,106 +138,236 @@ pub fn forget_parents_threads() {
     READERS.iter().for_each(|readers| readers.0.store(0, Ordering::Relaxed));
 }
 
-/// The innermost line of the user's own code or of a library's, or else the innermost of all. Walking on through a
-/// library's frames would take longer than the allocation.
+/// The line that [`Role`] puts an allocation down to.
 #[inline]
 pub fn users_line() -> Option<&'static Line> {
-    let mut found = None;
-    walk(|line| {
-        if line.role > highwater::Role::Runtime {
-            found = Some(line);
-            return ControlFlow::Break(());
-        }
-        found.get_or_insert(line);
-        ControlFlow::Continue(())
+    let mut found: Option<&'static Line> = None;
+    each_line(|line| {
+        found = found.filter(|inner| inner.role >= line.role).or(Some(line));
+        line.role < Role::User
     });
     found
 }
 
 pub fn stack() -> Option<CallStack> {
     let mut frames = Vec::new();
-    walk(|line| {
+    each_line(|line| {
         frames.push(line.frame.clone());
-        ControlFlow::Continue(())
+        true
     });
     INTERPRETER.get()?.map(|_| frames.into_iter().collect())
 }
 
+/// From the innermost, while `visit` returns true.
 #[inline]
-fn walk(mut visit: impl FnMut(&'static Line) -> ControlFlow<()>) {
-    let Some(Some(python)) = INTERPRETER.get() else { return };
+fn each_line(visit: impl FnMut(&'static Line) -> bool) {
     _ = CACHE.try_with(|cache| {
-        let (cache, readers) = (&mut *cache.borrow_mut(), &READERS[SLOT.with(|slot| *slot)].0);
-        readers.fetch_add(1, Ordering::SeqCst);
-        if !HAS_STOPPED.load(Ordering::SeqCst) {
-            // SAFETY: the layout is this Python's, which cannot free the thread's state until `stop` has returned.
-            _ = unsafe { frames(python.layout) }
-                .filter_map(|frame| unsafe { line(python, frame, cache) })
-                .try_for_each(&mut visit);
-        }
-        readers.fetch_sub(1, Ordering::Release);
+        let cache = &mut *cache.borrow_mut();
+        let line = |call: Call<'_>| {
+            let place = call.place();
+            if let Some(known) = cache.get(&place) {
+                return *known;
+            }
+            if cache.len() >= MAX_CACHED_PLACES {
+                cache.clear();
+            }
+            *cache.entry(place).or_insert(lines::intern(call.frame()))
+        };
+        read(|calls| calls.filter_map(line).all(visit))
     });
+}
+
+/// Lends `work` this thread's calls, of which there are none if they cannot be read. Python does not end meanwhile.
+#[inline]
+pub fn read<T>(work: impl FnOnce(Calls<'_>) -> T) -> T {
+    struct Reading(&'static AtomicUsize);
+    impl Drop for Reading {
+        fn drop(&mut self) {
+            self.0.fetch_sub(1, Ordering::Release);
+        }
+    }
+
+    let reading = Reading(&READERS[SLOT.try_with(|slot| *slot).unwrap_or(0)].0);
+    reading.0.fetch_add(1, Ordering::SeqCst);
+    let python = INTERPRETER.get().and_then(Option::as_ref).filter(|_| !HAS_STOPPED.load(Ordering::SeqCst));
+    // SAFETY: the layout is this Python's, which cannot free the thread's state until `stop` has returned. The call needs
+    // no GIL, and gives null on a thread that Python does not know.
+    let next = python.map_or(std::ptr::null_mut(), |python| unsafe {
+        let follow = |from: *mut c_void, &offset| if from.is_null() { from } else { field(from, offset) };
+        python.layout.to_frame.iter().fold(ffi::PyGILState_GetThisThreadState().cast(), follow)
+    });
+    work(Calls { python, next, end: 0, left: MAX_FRAMES, thread: PhantomData })
 }
 
 /// # Safety
 ///
 /// `object` has a field of that type at `offset`, which no other thread writes.
+#[inline]
 unsafe fn field<T: Copy>(object: *mut c_void, offset: usize) -> T {
     // SAFETY: the caller's promise.
     unsafe { object.byte_add(offset).cast::<T>().read() }
 }
 
-/// # Safety
-///
-/// `layout` is that of the running Python, and the frames are used before this thread returns to it.
-unsafe fn frames(layout: Layout) -> impl Iterator<Item = *mut c_void> {
-    let follow = |from: *mut c_void, offset: usize| {
-        // SAFETY: the caller's promise, and `from` is not null.
-        Some(unsafe { field::<*mut c_void>(from, offset) }).filter(|to| !to.is_null())
-    };
-    // SAFETY: this needs no GIL, and gives null on a thread that Python does not know.
-    let state = Some(unsafe { ffi::PyGILState_GetThisThreadState() }.cast::<c_void>()).filter(|state| !state.is_null());
-    let innermost =
-        state.and_then(|state| layout.to_frame.iter().try_fold(state, |from, offset| follow(from, *offset)));
-    std::iter::successors(innermost, move |frame| follow(*frame, layout.previous)).take(MAX_FRAMES)
+/// A thread's frames, from the innermost. They stay as they are, since the thread is below them all.
+#[derive(Clone)]
+pub struct Calls<'a> {
+    python: Option<&'static Interpreter>,
+    next: *mut c_void,
+    end: usize,
+    left: usize,
+    thread: PhantomData<&'a ()>,
 }
 
-/// # Safety
-///
-/// `frame` is from [`frames`].
-#[inline]
-unsafe fn line(
-    Interpreter { layout, hash_text, hash_bytes }: &Interpreter,
-    frame: *mut c_void,
-    cache: &mut FxHashMap<Place, Option<&'static Line>>,
-) -> Option<&'static Line> {
-    // SAFETY: a frame that Python code owns holds a code object, which holds its texts. The calls touch only those
-    // objects, and two threads that store a hash at once store the same word.
-    unsafe {
-        if field::<u8>(frame, layout.owner) >= FIRST_HIDDEN_OWNER {
-            return None;
-        }
-        // Since 3.14 the lowest bit says whether the reference is counted.
-        let code = field::<*mut c_void>(frame, layout.code).map_addr(|address| address & !1);
-        if code.is_null() || ffi::Py_TYPE(code.cast()) != &raw mut PyCode_Type {
-            return None;
-        }
-        let offset = field::<usize>(frame, FRAME_INSTRUCTION).wrapping_sub(code.addr() + layout.instructions) as c_int;
-        let (file, name, first_line) =
-            (field(code, CODE_FILE), field(code, CODE_NAME), field::<c_int>(code, layout.first_line));
-        let place = (
-            hash_text(file) ^ hash_text(name).rotate_left(1),
-            hash_bytes(field(code, CODE_LINE_TABLE)) ^ (first_line as isize).rotate_left(32) ^ offset as isize,
-        );
-        if let Some(known) = cache.get(&place) {
-            return *known;
-        }
-        if cache.len() >= MAX_CACHED_PLACES {
-            cache.clear();
-        }
-        let number = u32::try_from(PyCode_Addr2Line(code.cast(), offset)).unwrap_or(0);
-        *cache.entry(place).or_insert(lines::intern(Frame::new(text(file), number, text(name))))
+impl Calls<'_> {
+    /// It names the innermost frame for as long as that runs.
+    pub fn position(&self) -> usize {
+        self.next.addr()
     }
+
+    /// Only those that were called since this [position](Self::position).
+    pub fn since(self, position: usize) -> Self {
+        Self { end: position, ..self }
+    }
+}
+
+impl<'a> Iterator for Calls<'a> {
+    type Item = Call<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Call<'a>> {
+        let python = self.python?;
+        while !self.next.is_null() && self.next.addr() != self.end && self.left > 0 {
+            let (frame, layout) = (self.next, &python.layout);
+            // SAFETY: it is a frame of this thread, and one that Python code owns holds its code.
+            unsafe {
+                (self.next, self.left) = (field(frame, layout.previous), self.left - 1);
+                if field::<u8>(frame, layout.owner) >= FIRST_HIDDEN_OWNER {
+                    continue;
+                }
+                let code = untagged(field(frame, layout.code));
+                if !code.is_null() && ffi::Py_TYPE(code.cast()) == &raw mut PyCode_Type {
+                    return Some(Call { python, frame, code, thread: PhantomData });
+                }
+            }
+        }
+        None
+    }
+}
+
+/// Since 3.14 the lowest bit of a frame's reference says whether it is counted.
+fn untagged(reference: *mut c_void) -> *mut c_void {
+    reference.map_addr(|address| address & !1)
+}
+
+#[derive(Clone, Copy)]
+pub struct Call<'a> {
+    python: &'static Interpreter,
+    frame: *mut c_void,
+    code: *mut c_void,
+    thread: PhantomData<&'a ()>,
+}
+
+impl Call<'_> {
+    /// Of the instruction, in bytes. Another thread may free the table of the instructions' copies, so it is not read.
+    #[inline]
+    fn offset(&self) -> Option<isize> {
+        let layout = &self.python.layout;
+        // SAFETY: these are fields of this thread's frame.
+        let (instruction, copy) = unsafe {
+            (field::<usize>(self.frame, FRAME_INSTRUCTION), layout.copy.map_or(0, |at| field::<i32>(self.frame, at)))
+        };
+        (copy == 0).then(|| instruction.wrapping_sub(self.code.addr() + layout.instructions) as isize)
+    }
+
+    #[inline]
+    pub fn place(&self) -> Place {
+        let (Interpreter { layout, hash_text, hash_bytes }, code) = (self.python, self.code);
+        // SAFETY: a code object holds its texts. The calls touch only those objects, and two threads that store a hash at
+        // once store the same word.
+        unsafe {
+            let names = hash_text(field(code, CODE_FILE)) ^ hash_text(field(code, CODE_NAME)).rotate_left(1);
+            let first_line = field::<c_int>(code, layout.first_line) as isize;
+            let lines = hash_bytes(field(code, CODE_LINE_TABLE)) ^ first_line.rotate_left(32);
+            (names as u64, (lines ^ self.offset().unwrap_or(-1)) as u64)
+        }
+    }
+
+    /// Its line is 0 if that is unknown.
+    pub fn frame(&self) -> Frame {
+        // SAFETY: a code object holds its texts and its table, none of which change.
+        unsafe {
+            let table = field::<*mut c_void>(self.code, CODE_LINE_TABLE);
+            let table = std::slice::from_raw_parts(table.byte_add(BYTES_DATA).cast(), field(table, BYTES_LENGTH));
+            let first_line = field(self.code, self.python.layout.first_line);
+            let line = self.offset().and_then(|offset| line_at(table, first_line, offset));
+            Frame::new(text(field(self.code, CODE_FILE)), line.unwrap_or(0), text(field(self.code, CODE_NAME)))
+        }
+    }
+
+    /// Its first argument, if it runs `method`.
+    #[inline]
+    pub fn receiver(&self, method: &Method) -> Option<Receiver<'_>> {
+        if self.code.addr() != method.0.as_ptr().addr() {
+            return None;
+        }
+        // SAFETY: a `Method` has that local, and the frame holds it or null.
+        let object = untagged(unsafe { field(self.frame, self.python.layout.locals) });
+        (!object.is_null()).then_some(Receiver(object.cast(), PhantomData))
+    }
+}
+
+/// The code of a function whose first argument is a plain local, and no cell.
+pub struct Method(Py<PyAny>);
+
+impl Method {
+    pub fn of(code: Bound<'_, PyAny>) -> PyResult<Option<Self>> {
+        // SAFETY: it is a live object.
+        let is_code = unsafe { ffi::Py_TYPE(code.as_ptr()) == &raw mut PyCode_Type };
+        let is_plain =
+            is_code && code.getattr("co_argcount")?.is_truthy()? && !code.getattr("co_cellvars")?.is_truthy()?;
+        Ok(is_plain.then(|| Self(code.unbind())))
+    }
+}
+
+/// An object that a frame holds.
+pub struct Receiver<'a>(*mut PyObject, PhantomData<&'a ()>);
+
+impl Receiver<'_> {
+    /// The addresses of the object and of its class.
+    #[inline]
+    pub fn identity(&self) -> (usize, usize) {
+        // SAFETY: it is alive.
+        (self.0.addr(), unsafe { ffi::Py_TYPE(self.0) }.addr())
+    }
+
+    pub fn class_name(&self) -> String {
+        // SAFETY: it holds its class, which holds its name.
+        let name = unsafe { CStr::from_ptr(field::<*const c_char>(ffi::Py_TYPE(self.0).cast(), TYPE_NAME)) };
+        name.to_string_lossy().into_owned()
+    }
+}
+
+/// The line of the instruction at `offset` bytes, by a code object's table, whose format is that of CPython's
+/// `locations.md`. Only the first byte of an entry has its top bit set.
+fn line_at(table: &[u8], first_line: c_int, offset: isize) -> Option<u32> {
+    let (mut line, mut end) = (i64::from(first_line), 0);
+    for entry in table.chunk_by(|_, next| next & 0x80 == 0) {
+        let form = entry[0] >> 3 & 15;
+        line += match form {
+            10..=12 => i64::from(form) - 10,
+            13 | 14 => {
+                let digits = entry[1..].split_inclusive(|digit| digit & 0x40 == 0).next()?;
+                let value = digits.iter().take(6).rfold(0, |value, digit| value << 6 | i64::from(digit & 0x3f));
+                if value & 1 == 0 { value >> 1 } else { -(value >> 1) }
+            }
+            _ => 0,
+        };
+        end += 2 * isize::from((entry[0] & 7) + 1);
+        if offset < end {
+            return line.try_into().ok().filter(|_| form != 15);
+        }
+    }
+    None
 }
 
 /// # Safety
@@ -231,4 +377,28 @@ unsafe fn text(string: *mut PyObject) -> String {
     // SAFETY: the caller's promise, and the index is in bounds.
     let points = unsafe { (0..ffi::PyUnicode_GetLength(string)).map(|index| ffi::PyUnicode_ReadChar(string, index)) };
     points.map(|point| char::from_u32(point).unwrap_or(char::REPLACEMENT_CHARACTER)).collect()
+}
+
+/// The names and values of a function's variables, in a frame of any thread.
+///
+/// Before 3.13, `f_locals` would leave a copy of them in the frame, and so keep tensors alive that the function has let go.
+pub fn variables<'py>(frame: &Bound<'py, PyAny>) -> PyResult<Vec<(Bound<'py, PyAny>, Bound<'py, PyAny>)>> {
+    let (py, code) = (frame.py(), frame.getattr("f_code")?);
+    if py.version_info() >= (3, 13) {
+        let locals = frame.getattr("f_locals")?;
+        // That of a module or a class may be any mapping.
+        let is_proxy = locals.get_type().name()? == "FrameLocalsProxy";
+        return if is_proxy { locals.call_method0("items")?.extract() } else { Ok(Vec::new()) };
+    }
+    let is_frame = frame.get_type().is(py.import("types")?.getattr("FrameType")?);
+    let Some(Some(Interpreter { layout, .. })) = INTERPRETER.get().filter(|_| is_frame) else { return Ok(Vec::new()) };
+    let names = Vec::from_iter((0..).map_while(|index| code.call_method1("_varname_from_oparg", (index,)).ok()));
+    // SAFETY: with the GIL held, a frame object points at its frame, whose first slots are those variables or null. That
+    // of a frame that was cleared has a top of 0, and a running one's is -1.
+    unsafe {
+        let data = field::<*mut c_void>(frame.as_ptr().cast(), FRAME_OBJECT_FRAME);
+        let filled = usize::try_from(field::<c_int>(data, FRAME_INSTRUCTION + 8)).unwrap_or(usize::MAX);
+        let value = |index: usize| Bound::from_borrowed_ptr_or_opt(py, field(data, layout.locals + 8 * index));
+        Ok(names.into_iter().take(filled).enumerate().filter_map(|(index, name)| Some((name, value(index)?))).collect())
+    }
 }

@@ -3,7 +3,7 @@
 //! PyTorch and NumPy allocate on any thread, with or without the GIL, and perhaps under locks of their own. So nothing
 //! that they call here takes the GIL or runs Python code.
 
-mod frames;
+pub mod frames;
 mod numpy;
 
 use std::ffi::c_int;
@@ -12,10 +12,8 @@ use highwater_clients::caller::{self, Hooks};
 use highwater_clients::{Settings, api, host, pools};
 use pyo3::prelude::*;
 
-pub use self::numpy::client_hook_numpy;
-use crate::device::Device;
+pub use self::numpy::{client_hook_numpy, record_hook_numpy};
 use crate::error::run;
-use crate::history::History;
 use crate::pool::Pool;
 use crate::size::Size;
 
@@ -62,19 +60,6 @@ pub fn client_set_tag(py: Python<'_>, tag: String) {
 #[pyfunction]
 pub fn client_make_pausable(py: Python<'_>, tag: &str) -> PyResult<()> {
     run(py, || pools::make_pausable(tag))
-}
-
-/// Gives each pool that is made from now on a history.
-#[pyfunction]
-pub fn client_record(py: Python<'_>, max_entries: Option<usize>) {
-    py.detach(|| pools::watch(move |device| Box::new(History::start(device, max_entries))));
-}
-
-/// Hands over the histories that `client_record` asked for.
-#[pyfunction]
-pub fn client_histories(py: Python<'_>) -> Vec<(Device, History)> {
-    let watchers = py.detach(pools::take_watchers).into_iter();
-    watchers.filter_map(|(device, history)| Some((Device(device), *history.downcast().ok()?))).collect()
 }
 
 /// Why this thread's last allocation for NumPy failed, once.

@@ -6,15 +6,19 @@
 
 use std::ffi::{CStr, c_void};
 use std::ptr;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
+use highwater::explain::recorder::CPU;
 use highwater_clients::{api, host};
 use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
+use crate::record::events;
+
 /// Where `PyDataMem_DefaultHandler` is in NumPy's table of functions, since 1.22.
 const DEFAULT_HANDLER_INDEX: usize = 306;
+const POOL_NAME: &[u8] = b"highwater";
 const CAPSULE_NAME: &CStr = c"mem_handler";
 
 /// NumPy's own allocator asks for huge pages from this size on, unless `NUMPY_MADVISE_HUGEPAGE` is 0.
@@ -38,27 +42,97 @@ struct Handler {
     free: unsafe extern "C" fn(*mut c_void, *mut u8, usize),
 }
 
-/// Takes NumPy's `_ARRAY_API`. Call it once.
+/// The handler that the recorder's passes every call on to, once there is one.
+static WATCHED: AtomicPtr<Handler> = AtomicPtr::new(ptr::null_mut());
+
+/// NumPy's default handler, and the capsule that holds it. `table` is its `_ARRAY_API`.
+fn default_handler(table: &Bound<'_, PyAny>) -> PyResult<(*mut ffi::PyObject, &'static Handler)> {
+    let checked = |pointer: *mut c_void| if pointer.is_null() { Err(PyErr::fetch(table.py())) } else { Ok(pointer) };
+    // SAFETY: our callers pass NumPy's table, whose entry points at a capsule of a handler that is never freed.
+    let (capsule, handler) = unsafe {
+        let functions = checked(ffi::PyCapsule_GetPointer(table.as_ptr(), ptr::null()))?;
+        let capsule = **functions.cast::<*const *mut ffi::PyObject>().add(DEFAULT_HANDLER_INDEX);
+        (capsule, &*checked(ffi::PyCapsule_GetPointer(capsule, CAPSULE_NAME.as_ptr()))?.cast::<Handler>())
+    };
+    match handler.version {
+        1 => Ok((capsule, handler)),
+        _ => Err(PyValueError::new_err("this NumPy's allocator hook is newer than highwater knows")),
+    }
+}
+
+/// Puts the pool under NumPy's arrays. Call it once.
 #[pyfunction]
 pub fn client_hook_numpy(table: &Bound<'_, PyAny>, wants_huge_pages: bool) -> PyResult<()> {
     let version: String = table.py().import("numpy")?.getattr("__version__")?.extract()?;
     let has_huge_zeroes = version.split('.').map_while(|part| part.parse::<u32>().ok()).ge(HUGE_ZEROES_SINCE);
     MALLOC_WANTS_HUGE_PAGES.store(wants_huge_pages, Ordering::Relaxed);
     CALLOC_WANTS_HUGE_PAGES.store(wants_huge_pages && has_huge_zeroes, Ordering::Relaxed);
-    let checked = |pointer: *mut c_void| if pointer.is_null() { Err(PyErr::fetch(table.py())) } else { Ok(pointer) };
     let mut name = [0; 127];
-    name[..9].copy_from_slice(b"highwater");
-    // SAFETY: `numpy.py` passes NumPy's table, whose entry points at a capsule of a handler that is never freed.
-    // Nor is ours, and the GIL keeps other threads from reading the capsule meanwhile.
-    unsafe {
-        let functions = checked(ffi::PyCapsule_GetPointer(table.as_ptr(), ptr::null()))?;
-        let capsule = **functions.cast::<*const *mut ffi::PyObject>().add(DEFAULT_HANDLER_INDEX);
-        let context = checked(ffi::PyCapsule_GetPointer(capsule, CAPSULE_NAME.as_ptr()))?;
-        if (*context.cast::<Handler>()).version != 1 {
-            return Err(PyValueError::new_err("this NumPy's allocator hook is newer than highwater knows"));
+    name[..POOL_NAME.len()].copy_from_slice(POOL_NAME);
+    let ((capsule, default), watched) = (default_handler(table)?, WATCHED.load(Ordering::Acquire));
+    let context = if watched.is_null() { ptr::from_ref(default).cast_mut() } else { watched }.cast();
+    let ours = Box::into_raw(Box::new(Handler { name, version: 1, context, malloc, calloc, realloc, free }));
+    match watched.is_null() {
+        // SAFETY: ours is never freed, and another thread finds either handler whole.
+        true => _ = unsafe { ffi::PyCapsule_SetPointer(capsule, ours.cast()) },
+        // The recorder stays in front.
+        false => WATCHED.store(ours, Ordering::Release),
+    }
+    Ok(())
+}
+
+/// Tells the recorder of NumPy's arrays, whichever handler serves them.
+#[pyfunction]
+pub fn record_hook_numpy(table: &Bound<'_, PyAny>) -> PyResult<()> {
+    fn watched() -> &'static Handler {
+        // SAFETY: it was set before these functions were handed out, to a handler that is never freed.
+        unsafe { &*WATCHED.load(Ordering::Acquire) }
+    }
+
+    /// `if_failed` runs before a failure is noted.
+    fn noted(bytes: usize, allocate: impl FnOnce(&Handler) -> *mut u8, if_failed: impl FnOnce()) -> *mut u8 {
+        let is_refused = !watched().name.starts_with(POOL_NAME) && events::is_past_cpu_limit(bytes as u64);
+        let start = if is_refused { ptr::null_mut() } else { allocate(watched()) };
+        if start.is_null() {
+            if_failed();
+            events::refuse(CPU, bytes as u64, None);
         }
-        let ours = Box::leak(Box::new(Handler { name, version: 1, context, malloc, calloc, realloc, free }));
-        ffi::PyCapsule_SetPointer(capsule, ptr::from_mut(ours).cast());
+        events::allocate_on_cpu(start.addr() as u64, bytes as u64);
+        start
+    }
+
+    extern "C" fn malloc(_: *mut c_void, bytes: usize) -> *mut u8 {
+        // SAFETY: the same call.
+        noted(bytes, |it| unsafe { (it.malloc)(it.context, bytes) }, || {})
+    }
+
+    extern "C" fn calloc(_: *mut c_void, count: usize, item_bytes: usize) -> *mut u8 {
+        // SAFETY: the same call.
+        noted(count.saturating_mul(item_bytes), |it| unsafe { (it.calloc)(it.context, count, item_bytes) }, || {})
+    }
+
+    unsafe extern "C" fn realloc(_: *mut c_void, old: *mut u8, bytes: usize) -> *mut u8 {
+        // First, since another thread may be given the address as soon as it is free.
+        let former = events::free_on_cpu(old.addr() as u64);
+        let restore = || former.into_iter().for_each(|former| events::restore_on_cpu(old.addr() as u64, former));
+        // SAFETY: the same call.
+        noted(bytes, |it| unsafe { (it.realloc)(it.context, old, bytes) }, restore)
+    }
+
+    unsafe extern "C" fn free(_: *mut c_void, start: *mut u8, bytes: usize) {
+        events::free_on_cpu(start.addr() as u64);
+        // SAFETY: the same call.
+        unsafe { (watched().free)(watched().context, start, bytes) }
+    }
+
+    let (capsule, former) = default_handler(table)?;
+    if WATCHED
+        .compare_exchange(ptr::null_mut(), ptr::from_ref(former).cast_mut(), Ordering::AcqRel, Ordering::Acquire)
+        .is_ok()
+    {
+        let ours = Box::into_raw(Box::new(Handler { malloc, calloc, realloc, free, ..*former }));
+        // SAFETY: ours is never freed, and another thread finds either handler whole.
+        unsafe { ffi::PyCapsule_SetPointer(capsule, ours.cast()) };
     }
     Ok(())
 }

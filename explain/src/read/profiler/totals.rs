@@ -44,6 +44,7 @@ pub fn follow(track: Track, mut changes: Vec<&Change>, step_times: &[i64], origi
         if std::iter::from_fn(|| step_times.next_if(|&&time| time <= change.time)).count() > 0 {
             follower.track.step_marks.push(follower.track.events.len());
         }
+        follower.track.set_time(change.time / 1000);
         follower.apply(change)?;
     }
     if follower.earlier_bytes > 0 {

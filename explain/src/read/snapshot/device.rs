@@ -114,6 +114,9 @@ impl<'a, 'b> DeviceReader<'a, 'b> {
         let address = || event.handle(Key::addr).ok_or_else(no_address);
         match event.text(Key::action) {
             "alloc" => {
+                if time_us > 0 {
+                    self.track.set_time(time_us);
+                }
                 let (address, origin, stream) = (address()?, self.origin(event, false)?, self.stream(event)?);
                 if let Some(unfreed) = self.live.remove(&address) {
                     self.track.free(unfreed)?;
@@ -173,7 +176,7 @@ impl<'a, 'b> DeviceReader<'a, 'b> {
             tag => tag,
         };
         let (stack, annotation) = (self.stacks.stack(owner)?, if is_earlier { NONE } else { self.annotation });
-        self.stacks.origins.add(Origin { stack, tag, annotation, is_earlier })
+        self.stacks.origins.add(Origin { stack, tag, annotation, is_earlier, ..Origin::default() })
     }
 
     /// Its active blocks that no event allocated were live from the start.

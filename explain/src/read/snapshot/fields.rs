@@ -21,6 +21,9 @@ keys! {
     segments device_traces external_annotations allocator_settings expandable_segments highwater version
     device address total_size stream segment_pool_id is_expandable blocks size requested_size state history real_size
     frames filename line name action addr device_free dropped_entries time_us user_metadata category stage
+    recorded_on notes resident worker_resident resident_gained limit is_amd starts_late lacks_small_buffers
+    are_earlier_summed count is_earlier step reserved thinned_events idle_largest idle_other_streams idle_private_pools
+    kept_by kept_as
 }
 
 pub struct Fields<'a> {
@@ -62,8 +65,8 @@ impl<'a> Fields<'a> {
 impl<'a> Dict<'a> {
     /// A missing key has the value of `None`.
     pub fn get(self, key: Key) -> Value {
-        let key = self.fields.keys[key as usize];
-        self.items.chunks_exact(2).find(|pair| Some(pair[0]) == key).map_or(Value::OTHER, |pair| pair[1])
+        let Some(key) = self.fields.keys[key as usize] else { return Value::OTHER };
+        self.items.chunks_exact(2).find(|pair| pair[0] == key).map_or(Value::OTHER, |pair| pair[1])
     }
 
     pub fn int(self, key: Key) -> Option<i64> {

@@ -6,6 +6,7 @@
 
 mod device;
 mod fields;
+mod recorded;
 mod segments;
 mod stacks;
 
@@ -19,9 +20,8 @@ use super::pickle::{Kind, Pickle, Store, Value};
 use crate::error::{Error, Result};
 use crate::recording::{Format, Kind as DeviceKind, Lack, NONE, Recording, Track};
 use crate::text::counted;
+use crate::write::VERSION;
 
-/// The newest version of our own snapshots.
-const OWN_VERSION: i64 = 1;
 const MAX_DEVICES: usize = 256;
 
 pub fn convert(Pickle { store, root }: &Pickle) -> Result<Recording> {
@@ -29,8 +29,11 @@ pub fn convert(Pickle { store, root }: &Pickle) -> Result<Recording> {
     let (top, segments) = top_level(&fields, *root)?;
     let get = |key| top.map_or(Value::OTHER, |top| top.get(key));
     let own = fields.dict(get(Key::highwater), "").ok();
-    if let Some(version) = own.and_then(|own| own.int(Key::version)).filter(|&version| version > OWN_VERSION) {
+    if let Some(version) = own.and_then(|own| own.int(Key::version)).filter(|&version| version > VERSION) {
         return Err(Error::Damaged(format!("the snapshot has version {version}: read it with a newer highwater")));
+    }
+    if let Some(about) = own.filter(|own| own.int(Key::version) == Some(VERSION)) {
+        return recorded::convert(&fields, about, fields.list(get(Key::device_traces))?);
     }
     let mut recording = Recording::new(if own.is_some() { Format::OwnSnapshot } else { Format::TorchSnapshot });
     let settings = fields.dict(get(Key::allocator_settings), "").ok();

@@ -6,6 +6,7 @@
 mod tables;
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -63,6 +64,14 @@ struct View {
     peak: usize,
     /// Where each step starts, and where the last one ends.
     steps: Vec<usize>,
+    /// How many steps had ended at each, if some are left out.
+    step_numbers: Vec<u64>,
+    /// Up to this position there are only some moments, which stand for that many events.
+    thinned: Option<(usize, u64)>,
+    /// The position from which each time held, in seconds since the first.
+    times: Vec<(usize, f64)>,
+    /// By their place, the buffers that stand for several, and for how many.
+    counts: BTreeMap<usize, u16>,
     refusal: Option<Value>,
     curves: Vec<Value>,
     replay: Option<Value>,
@@ -131,11 +140,18 @@ impl Recording {
             headline: device.headline(),
             has_failed: device.fatal_failure().is_some(),
             figures: figures(device),
-            findings: device.causes().into_iter().chain(device.conclusions(self.format)).collect(),
+            findings: [device.causes(), device.makeup(), device.conclusions(self.format)]
+                .into_iter()
+                .flatten()
+                .collect(),
             start: track.earlier_count,
             end: track.events.len(),
             peak: track.peak_position,
             steps: device.step_bounds.clone(),
+            step_numbers: if device.step_bounds == track.step_marks { track.step_numbers.clone() } else { Vec::new() },
+            thinned: track.thinned,
+            times: times(track),
+            counts: kept.iter().map(|buffer| buffer.count).enumerate().filter(|&(_, count)| count > 1).collect(),
             refusal: (track.last_refusal)
                 .map(|it| json!({ "position": it.position, "bytes": it.bytes, "origin": tables.origin(it.origin) })),
             curves: Vec::from_iter(curve(allocator, "recorded", &track.reserved, track.events.len())),
@@ -184,6 +200,13 @@ fn figures(device: &DeviceExplanation) -> Vec<(&'static str, String)> {
         _ => "",
     };
     known.map(|(name, bytes)| (name, format!("{}{}", bound(name), size(bytes)))).collect()
+}
+
+fn times(track: &Track) -> Vec<(usize, f64)> {
+    let sampled = track.times.iter().step_by(track.times.len().div_ceil(MAX_CURVE_POINTS).max(1));
+    sampled
+        .map(|&(position, time)| (position, (time.saturating_sub(track.times[0].1) / 1000) as f64 / 1000.0))
+        .collect()
 }
 
 /// A line over the timeline, from the position at which it takes each value. Thinning keeps the highest.

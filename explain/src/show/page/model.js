@@ -1,7 +1,7 @@
 // The data, as mod.rs and tables.rs lay it out. A position counts events: 0 is before the first.
 const byId = (id) => document.getElementById(id);
 const [runs, pairs] = JSON.parse(byId("data").textContent);
-const GROUPINGS = ["holder", "tag", "phase", "operator"];
+const GROUPINGS = ["holder", "tag", "phase", "operator", "kind", "module", "keeper"];
 const COLOURS = ["#4a86c5", "#f0a03c", "#45a886", "#9a74c4", "#e0738f", "#6cc3dc", "#b3b844", "#a9774f", "#5d62c9", "#e6cf55"];
 const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 
@@ -9,7 +9,7 @@ const powerOf = (bytes) => Math.max(0, UNITS.findLastIndex((_, power) => bytes >
 const number = (value) => value.toLocaleString("en-US");
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 const total = (items) => items.reduce((sum, { bytes }) => sum + bytes, 0);
-const countOf = (sums) => sums.reduce((count, { places }) => count + places.length, 0);
+const countOf = (sums) => sums.reduce((all, { count }) => all + count, 0);
 const largestFirst = (items) => [...items].sort((a, b) => b.bytes - a.bytes);
 const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 
@@ -106,9 +106,11 @@ class View {
     for (let at = 0; at < buffers.length && buffers[at] <= position; at += 4) {
       if (buffers[at + 1] <= position) continue;
       const origin = buffers[at + 2];
-      const sum = sums.get(origin) ?? sums.set(origin, { origin, bytes: 0, places: [] }).get(origin);
+      const sum = sums.get(origin) ?? sums.set(origin, { origin, bytes: 0, count: 0, places: [] }).get(origin);
       sum.bytes += buffers[at + 3];
-      if (buffers[at] > this.summed) sum.places.push(at);
+      if (buffers[at] <= this.summed) continue;
+      sum.count += this.counts[at / 4] ?? 1;
+      if (!this.counts[at / 4]) sum.places.push(at);
     }
     return largestFirst(sums.values());
   }
@@ -145,12 +147,33 @@ class View {
   // The event that leads to a position, by its line if the file has lines.
   event(position) {
     const [first, line] = this.lines.findLast(([first]) => first <= position) ?? [];
-    return line ? `line ${number(line + position - first)}` : position <= this.start ? "the start" : `event ${number(position - this.start)}`;
+    if (line) return `line ${number(line + position - first)}`;
+    if (position <= this.start) return "the start";
+    return position < this.thinned?.[0] ? (this.time(position) ?? "an early moment") : `event ${number(this.eventNumber(position))}`;
+  }
+
+  eventNumber(position) {
+    const [from, before] = this.thinned ?? [this.start, 0];
+    return position - from + before;
+  }
+
+  // Since the first event, if the file has times.
+  time(position) {
+    const seconds = this.times.findLast(([from]) => from <= position)?.[1];
+    if (seconds === undefined) return null;
+    const [length, unit] = [[3600, "h"], [60, "min"]].find(([length]) => seconds >= 2 * length) ?? [1, "s"];
+    return `${+(seconds / length).toPrecision(3)} ${unit}`;
+  }
+
+  // The steps that lie between two of `steps`, by the place of the second.
+  stepName(place) {
+    const [first, last] = this.step_numbers.length ? [this.step_numbers[place - 1] + 1, this.step_numbers[place]] : [place, place];
+    return first === last ? `step ${number(last)}` : `steps ${number(first)}–${number(last)}`;
   }
 
   describe(position) {
     const step = this.steps.findLastIndex((start) => start < position) + 1;
-    return this.event(position) + (step && step < this.steps.length ? `, in step ${step}` : "");
+    return this.event(position) + (step && step < this.steps.length ? `, in ${this.stepName(step)}` : "");
   }
 }
 

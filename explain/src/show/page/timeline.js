@@ -82,11 +82,14 @@ function drawTimeline() {
     svg("text", { x: left - 6, y: y(bytes) + 4, "text-anchor": "end" }, `${+(bytes / 1024 ** power).toFixed(3)} ${UNITS[power]}`),
   ]);
   const most = Math.max(2, (right - left) / 90);
-  const events = ticks(from - view.start, to - view.start, most).map((event) => text(number(event), x(view.start + event + 0.5), bottom + 16));
+  // The axis counts events, which take unequal times. Where there are times, its ticks say those.
+  const labels = ticks(from - view.start, to - view.start, most).map((event) => [view.start + event, view.time(view.start + event + 1)]);
+  const hasTimes = view.thinned || labels.every(([, time], index) => time && time !== labels[index - 1]?.[1]);
+  const events = labels.map(([at, time]) => text(hasTimes ? (time ?? "") : number(at - view.start), x(at + 0.5), bottom + 16));
   const [firstStep, lastStep] = [from, to].map((edge) => view.steps.findLastIndex((start) => start <= edge) + 1);
-  const steps = ticks(Math.max(1, firstStep), Math.min(lastStep, view.steps.length - 1), most).map((step) => {
+  const steps = ticks(Math.max(1, firstStep), Math.min(lastStep, view.steps.length - 1), view.thinned ? most / 2 : most).map((step) => {
     const [start, end] = [view.steps[step - 1], view.steps[step]].map((edge) => clamp(x(edge + 1), left, right));
-    return [line(start, top, start, bottom + 36, "grid"), end > start && text(`step ${step}`, (start + end) / 2, bottom + 33, "step")];
+    return [line(start, top, start, bottom + 36, "grid"), end > start && text(view.stepName(step), (start + end) / 2, bottom + 33, "step")];
   });
   const heights = columns.map(() => 0);
   const layers = bands.map(({ name, band }) => {
@@ -105,6 +108,7 @@ function drawTimeline() {
     grid, events, layers, steps,
     curves.map(({ values, style }) => svg("path", { d: outline(values), class: `curve ${style}` })),
     room !== null && [line(left, y(room), right, y(room), "mark failed"), text(`${roomName} ${size(room)}`, left + 64, y(room) + 14, "label failed")],
+    view.thinned && mark(view.thinned[0], "every event from here", bottom - 6 - (bottom - top) / 1.08, ""),
     failure && mark(failure.position, failure.label, 13, "failed"),
     mark(view.peak, `peak ${size(view.totals[view.peak])}`, 30, ""),
     from <= position && position <= to && [
@@ -120,7 +124,8 @@ function drawTimeline() {
     return html("button", { class: dimmed(name), "data-key": `band ${name}`, onclick: () => choose(name) }, swatch(name), tail(name));
   };
   put("legend", largestFirst(bands).map(entry), curves.map((curve) => html("span", {}, curveName(curve))));
-  put("range", `Events ${number(from - view.start)} to ${number(to - view.start)}.`);
+  const thinned = view.thinned && `Of the first ${number(view.thinned[1])} events only some moments are kept, the peak among them.`;
+  put("range", from < view.thinned?.[0] ? thinned : `Events ${number(view.eventNumber(from))} to ${number(view.eventNumber(to))}.`);
   Object.assign(chart, { ariaValueMin: view.start, ariaValueMax: view.end, ariaValueNow: position, ariaValueText: view.describe(position) });
   byId("zoom-out").ariaDisabled = byId("zoom-all").ariaDisabled = from === view.start && to === view.end;
   byId("zoom-in").ariaDisabled = to - from <= MIN_SPAN;

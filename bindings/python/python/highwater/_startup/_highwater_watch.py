@@ -14,6 +14,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.abc import Loader
 
+    from highwater._run import Process
+
 _SETTINGS = "HIGHWATER_RUN"
 # The process that a rank's page is named for, as `rank/local rank/pid`.
 _OWNER = "HIGHWATER_RUN_OWNER"
@@ -52,7 +54,8 @@ class _Watch:
     """A finder that finds nothing itself, and learns when an import ends."""
 
     def __init__(self, settings: str, rank: str | None, is_owner: bool) -> None:
-        self.process = (settings, rank, is_owner)
+        self.settings = (settings, rank, is_owner)
+        self.process: Process | None = None
         self.importing: set[str] = set()
         self.imported: set[str] = set()
 
@@ -72,13 +75,14 @@ class _Watch:
             return
         self.importing.add("highwater._run")
         try:
-            from highwater._run import install
+            from highwater import _run
         except ImportError as error:
             sys.meta_path.remove(self)
             self.imported.clear()
-            print(f"highwater: {sys.executable} runs without the pool: {error}", file=sys.stderr)
+            print(f"highwater: {sys.executable} runs without highwater: {error}", file=sys.stderr)
         else:
-            install(self.imported, *self.process)
+            self.process = self.process or _run.Process(*self.settings)
+            self.process.install(self.imported)
         finally:
             self.importing.discard("highwater._run")
 

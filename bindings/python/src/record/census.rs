@@ -1,0 +1,222 @@
+//! Finding out what each live buffer is, and which variable keeps it.
+//!
+//! A *census* runs on one of the job's own threads, between two instructions of Python's, since PyTorch's tensors may not
+//! be read while a backward pass changes them. It takes a hundredth of the job's time at most, and a little more at first.
+#![allow(unsafe_code)]
+
+use std::collections::hash_map::Entry;
+use std::ffi::{c_int, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use highwater::explain::Keeping;
+use highwater::explain::recorder::BufferKind;
+use pyo3::ffi;
+use pyo3::prelude::*;
+use rustc_hash::FxHashMap;
+
+use super::objects::{self, Object, Quiet, attributes, imported};
+use super::walk::{self, Found, Walk};
+use super::{State, with_state};
+
+const ROUTINE_TIME: Duration = Duration::from_millis(200);
+/// At a failure and at exit.
+const THOROUGH_TIME: Duration = Duration::from_secs(2);
+/// The job earns a second of census in this many, and starts with some.
+const TIME_DIVISOR: u32 = 100;
+const FIRST_ALLOWANCE: Duration = Duration::from_millis(500);
+/// Views that show less than this part of a buffer are small.
+const SMALL_VIEW_DIVISOR: u64 = 4;
+
+static IS_REQUESTED: AtomicBool = AtomicBool::new(false);
+/// Whether each source file is the user's. It is held during a census, so that there is one at a time.
+static FILES: Mutex<Option<FxHashMap<String, bool>>> = Mutex::new(None);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Occasion {
+    Routine,
+    /// No forward pass is under way.
+    StepEnd,
+    Failure,
+    /// The end of the job, or of a notebook's cell.
+    End {
+        is_exit: bool,
+    },
+}
+
+pub struct Budget {
+    started: Instant,
+    spent: Duration,
+    pub last: Instant,
+    /// Whether a failure has had no census yet, and how many have had one.
+    pub owes_failure: bool,
+    failures_seen: u32,
+}
+
+impl Budget {
+    pub fn new() -> Self {
+        let now = Instant::now();
+        Self { started: now, spent: Duration::ZERO, last: now, owes_failure: false, failures_seen: 0 }
+    }
+
+    pub fn has_time(&self) -> bool {
+        self.spent <= FIRST_ALLOWANCE + self.started.elapsed() / TIME_DIVISOR
+    }
+
+    /// A job may fail and try again without end.
+    fn allow(&mut self, occasion: Occasion) -> Option<Duration> {
+        if matches!(occasion, Occasion::End { .. }) {
+            return Some(THOROUGH_TIME);
+        }
+        if std::mem::take(&mut self.owes_failure) && (self.has_time() || self.failures_seen < 3) {
+            self.failures_seen = self.failures_seen.saturating_add(1);
+            return Some(THOROUGH_TIME);
+        }
+        self.has_time().then_some(ROUTINE_TIME)
+    }
+}
+
+/// Has the main thread take one soon. Python must not have begun to end.
+pub fn request() {
+    extern "C" fn on_main_thread(_: *mut c_void) -> c_int {
+        IS_REQUESTED.store(false, Ordering::Relaxed);
+        Python::try_attach(|py| take(py, Occasion::Routine));
+        0
+    }
+
+    if super::is_on() && !IS_REQUESTED.swap(true, Ordering::Relaxed) {
+        // SAFETY: it needs no GIL, and fails only if its queue is full.
+        let is_queued = unsafe { ffi::Py_AddPendingCall(Some(on_main_thread), std::ptr::null_mut()) } == 0;
+        IS_REQUESTED.fetch_and(is_queued, Ordering::Relaxed);
+    }
+}
+
+/// Whatever goes wrong in it, the job goes on.
+pub fn take(py: Python<'_>, occasion: Occasion) {
+    // A forked child has no state, and may have inherited the lock as taken.
+    let Some((owed, Some(time))) = with_state(|state| (state.budget.owes_failure, state.budget.allow(occasion))) else {
+        return;
+    };
+    let Ok(mut files) = FILES.try_lock() else { return };
+    let started = Instant::now();
+    _ = catch_unwind(AssertUnwindSafe(|| count(py, occasion, started + time, files.get_or_insert_default())));
+    with_state(|state| {
+        (state.budget.spent, state.budget.last) = (state.budget.spent + started.elapsed(), Instant::now())
+    });
+    // The job may now be killed, or leave by `os._exit`.
+    if owed && time == THOROUGH_TIME && !matches!(occasion, Occasion::End { .. }) {
+        super::scribe::save();
+    }
+}
+
+fn count(py: Python<'_>, occasion: Occasion, deadline: Instant, files: &mut FxHashMap<String, bool>) -> PyResult<()> {
+    let _quiet = Quiet::new(py)?;
+    let is_worker = is_data_loader_worker(py);
+    with_state(|state| state.is_data_loader_worker = is_worker.or(state.is_data_loader_worker));
+    if is_worker == Some(true) {
+        super::stop();
+        return Ok(());
+    }
+    // A third of the time is left for graphs and for names.
+    let mut walk = Walk::new(py, deadline - deadline.saturating_duration_since(Instant::now()) / 3)?;
+    let mut is_users = |file: &str| match files.get(file) {
+        Some(&known) => known,
+        None => *files.entry(file.to_owned()).or_insert(walk::is_users(file)),
+    };
+    walk.start_from_variables(occasion == Occasion::End { is_exit: true }, &mut is_users)?;
+    walk.run();
+    walk.deadline = deadline;
+    let mut nodes = FxHashMap::default();
+    for (node, way, keeping) in std::mem::take(&mut walk.graphs) {
+        walk.add_graph(node, (way, keeping), &mut nodes);
+    }
+
+    // The first way to a buffer is the shortest.
+    let mut buffers = FxHashMap::<(i64, u64), Found>::default();
+    for found in std::mem::take(&mut walk.found) {
+        match buffers.entry((found.window.device, found.window.address)) {
+            Entry::Vacant(entry) => _ = entry.insert(found),
+            Entry::Occupied(mut entry) => {
+                let bytes = entry.get().window.bytes.saturating_add(found.window.bytes);
+                if found.kind > entry.get().kind {
+                    entry.insert(found);
+                }
+                entry.get_mut().window.bytes = bytes;
+            }
+        }
+    }
+    // Nothing of Python's is touched or dropped under the recorder's lock, since that may free a tensor.
+    let mut names = FxHashMap::default();
+    for way in buffers.values().map(|found| found.way).chain(nodes.values().map(|&(way, _)| way)) {
+        names.entry(walk.like(way)).or_insert_with(|| match walk.spell(way) {
+            (path, "") => path,
+            (path, place) => format!("{path} in {place}"),
+        });
+    }
+    let module = |(module, way): &(Object<'_>, _)| {
+        let class = module.get_type().name().map_or_else(|_| String::new(), |name| name.to_string_lossy().into_owned());
+        (objects::identity(module), format!("{} ({class})", walk.spell(*way).0))
+    };
+    let modules = Vec::from_iter(walk.modules.iter().map(module));
+    let is_between_passes = occasion == Occasion::StepEnd && walk.is_whole;
+
+    with_state(|State { recorder, stacks, .. }| {
+        modules.iter().for_each(|(identity, name)| stacks.name_module(recorder, *identity, name));
+        let keepers = FxHashMap::from_iter(names.iter().map(|(way, name)| (way, recorder.text(name))));
+        let keeper = |way| keepers.get(&walk.like(way)).copied().unwrap_or(0);
+        for (&(device, address), found) in &buffers {
+            let Some((bytes, labels)) = recorder.buffer(device, address) else { continue };
+            let is_small = found.window.bytes < bytes / SMALL_VIEW_DIVISOR && found.kind == BufferKind::Other;
+            // A card's allocator rounds a small tensor up.
+            let is_view = is_small && bytes > 4096 && found.keeping == Keeping::Tensor;
+            (labels.keeper, labels.keeping) = (keeper(found.way), if is_view { Keeping::View } else { found.keeping });
+            labels.kind = labels.kind.max(found.kind);
+        }
+        for (device, journal) in recorder.journals() {
+            for (_, node, labels) in
+                journal.live_labels().filter(|(address, ..)| !buffers.contains_key(&(device, *address)))
+            {
+                match node.and_then(|node| nodes.get(&node)) {
+                    Some(&(way, keeping)) => (labels.keeper, labels.keeping) = (keeper(way), keeping),
+                    // A library made it during a pass and has it still, as cuBLAS does its workspace.
+                    None if is_between_passes && labels.kind == BufferKind::Activations => {
+                        labels.kind = BufferKind::Other
+                    }
+                    None => {}
+                }
+            }
+        }
+    });
+    Ok(())
+}
+
+/// Each step has gradients of its own, so these are found at every one.
+pub fn find_gradients(optimizer: &Object<'_>) -> PyResult<()> {
+    let _quiet = Quiet::new(optimizer.py())?;
+    let mut walk = Walk::new(optimizer.py(), Instant::now() + ROUTINE_TIME)?;
+    walk.start_from_gradients(optimizer);
+    walk.run();
+    with_state(|state| {
+        for found in &walk.found {
+            if let Some((_, labels)) = state.recorder.buffer(found.window.device, found.window.address) {
+                labels.kind = labels.kind.max(BufferKind::Gradients);
+            }
+        }
+    });
+    Ok(())
+}
+
+/// By what the process was started to run. `None` while it is still reading that.
+fn is_data_loader_worker(py: Python<'_>) -> Option<bool> {
+    let Some(process) = imported(py, "multiprocessing.process", "_current_process").and_then(|it| attributes(&it))
+    else {
+        return Some(false);
+    };
+    let is_starting = process.contains("_inheriting").ok()?;
+    let is_loop = |target: Object<'_>| {
+        imported(py, "torch.utils.data._utils.worker", "_worker_loop").is_some_and(|it| it.is(target))
+    };
+    (!is_starting).then(|| process.get_item("_target").ok().flatten().is_some_and(is_loop))
+}

@@ -1,0 +1,183 @@
+//! Looking into Python's objects, PyTorch's tensors and NumPy's arrays without running any Python code.
+//!
+//! An object's class may override `__getattr__`, `__iter__`, `__class__` or `__torch_function__`. So classes are told by
+//! their bases, containers are read through CPython's own functions, and attributes through the base class's descriptors.
+#![allow(unsafe_code)]
+
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyType};
+use pyo3::{ffi, intern};
+
+pub type Object<'py> = Bound<'py, PyAny>;
+
+pub fn is_a(object: &Object<'_>, class: &Bound<'_, PyType>) -> bool {
+    // SAFETY: both are live types.
+    unsafe { ffi::PyType_IsSubtype(ffi::Py_TYPE(object.as_ptr()), class.as_type_ptr()) != 0 }
+}
+
+/// Numbers and texts, for example, refer to nothing.
+pub fn may_refer(object: &Object<'_>) -> bool {
+    // SAFETY: it is a live type.
+    unsafe { ffi::PyType_GetFlags(ffi::Py_TYPE(object.as_ptr())) & ffi::Py_TPFLAGS_HAVE_GC != 0 }
+}
+
+/// The addresses of the object and of its class.
+pub fn identity(object: &Object<'_>) -> (usize, usize) {
+    (object.as_ptr().addr(), object.get_type_ptr().addr())
+}
+
+/// Its own `__dict__`.
+pub fn attributes<'py>(object: &Object<'py>) -> Option<Bound<'py, PyDict>> {
+    // SAFETY: it takes any object, and returns a new reference or raises.
+    let dict = unsafe {
+        Bound::from_owned_ptr_or_err(object.py(), ffi::PyObject_GenericGetDict(object.as_ptr(), std::ptr::null_mut()))
+    };
+    dict.ok()?.cast_into().ok()
+}
+
+/// What is under `name` in the `__dict__` of a module that has been imported.
+pub fn imported<'py>(py: Python<'py>, module: &str, name: &str) -> Option<Object<'py>> {
+    attributes(&modules(py)?.get_item(module).ok()??)?.get_item(name).ok()?
+}
+
+/// `sys.modules`.
+pub fn modules(py: Python<'_>) -> Option<Bound<'_, PyDict>> {
+    // SAFETY: it returns a borrowed reference.
+    unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyImport_GetModuleDict()) }?.cast_into().ok()
+}
+
+/// While it lives, no collection starts, which would run finalizers, and no tensor calls `__torch_function__`.
+pub struct Quiet<'py> {
+    was_collecting: bool,
+    guard: Option<Object<'py>>,
+}
+
+impl<'py> Quiet<'py> {
+    pub fn new(py: Python<'py>) -> PyResult<Self> {
+        // SAFETY: the thread is attached.
+        let mut quiet = Self { was_collecting: unsafe { ffi::PyGC_Disable() } != 0, guard: None };
+        if let Some(class) = imported(py, "torch._C", "DisableTorchFunction") {
+            let guard = class.call0()?;
+            guard.call_method0(intern!(py, "__enter__"))?;
+            quiet.guard = Some(guard);
+        }
+        Ok(quiet)
+    }
+}
+
+impl Drop for Quiet<'_> {
+    fn drop(&mut self) {
+        if let Some(guard) = self.guard.take() {
+            let none = || guard.py().None();
+            _ = guard.call_method1(intern!(guard.py(), "__exit__"), (none(), none(), none()));
+        }
+        if self.was_collecting {
+            // SAFETY: the thread is attached for `'py`.
+            unsafe { ffi::PyGC_Enable() };
+        }
+    }
+}
+
+/// The part of a buffer that a tensor or an array shows.
+#[derive(Clone, Copy)]
+pub struct Window {
+    pub device: i64,
+    /// That of the buffer.
+    pub address: u64,
+    pub bytes: u64,
+}
+
+/// The descriptors of PyTorch's base class, which is written in C++. It needs a [`Quiet`].
+pub struct Tensors<'py> {
+    pub class: Bound<'py, PyType>,
+    is_copy_on_write: Option<Object<'py>>,
+    methods: [Object<'py>; 5],
+    getters: [Object<'py>; 4],
+}
+
+impl<'py> Tensors<'py> {
+    /// `None` until PyTorch has been imported.
+    pub fn find(py: Python<'py>) -> Option<Self> {
+        let class = imported(py, "torch._C", "TensorBase")?.cast_into::<PyType>().ok()?;
+        let method = |name| class.getattr(name).ok();
+        let getter = |name| class.getattr(name).and_then(|it| it.getattr(intern!(py, "__get__"))).ok();
+        Some(Self {
+            is_copy_on_write: imported(py, "torch._C", "_is_cow_tensor"),
+            methods: [
+                method("data_ptr")?,
+                method("storage_offset")?,
+                method("element_size")?,
+                method("numel")?,
+                method("get_device")?,
+            ],
+            getters: [getter("_python_dispatch")?, getter("is_leaf")?, getter("grad")?, getter("grad_fn")?],
+            class,
+        })
+    }
+
+    /// Whether its class computes in Python, as `DTensor` and fake tensors do. Its memory is then that of its attributes.
+    pub fn is_wrapper(&self, tensor: &Object<'py>) -> bool {
+        self.getters[0].call1((tensor,)).and_then(|it| it.is_truthy()).unwrap_or(true)
+    }
+
+    /// Of one that is no wrapper. Asking for a storage would change its count of references, and asking a lazy clone for
+    /// its address would copy it.
+    pub fn window(&self, tensor: &Object<'py>) -> Option<Window> {
+        if self
+            .is_copy_on_write
+            .as_ref()
+            .is_some_and(|is| is.call1((tensor,)).and_then(|it| it.is_truthy()).unwrap_or(true))
+        {
+            return None;
+        }
+        let figure = |place: usize| self.methods[place].call1((tensor,)).ok()?.extract::<i64>().ok();
+        let (start, offset, element_bytes) = (figure(0)? as u64, figure(1)? as u64, figure(2)? as u64);
+        let address = start.checked_sub(offset.checked_mul(element_bytes)?)?;
+        Some(Window { device: figure(4)?, address, bytes: element_bytes.saturating_mul(figure(3)? as u64) })
+    }
+
+    /// PyTorch warns of asking any but a leaf.
+    pub fn gradient(&self, tensor: &Object<'py>) -> Option<Object<'py>> {
+        self.getters[1]
+            .call1((tensor,))
+            .ok()?
+            .is_truthy()
+            .ok()?
+            .then(|| self.getters[2].call1((tensor,)).ok())?
+            .filter(|it| !it.is_none())
+    }
+
+    /// The node that made it.
+    pub fn node(&self, tensor: &Object<'py>) -> Option<Object<'py>> {
+        self.getters[3].call1((tensor,)).ok().filter(|it| !it.is_none())
+    }
+}
+
+/// The descriptors of NumPy's array.
+pub struct Arrays<'py> {
+    pub class: Bound<'py, PyType>,
+    getters: [Object<'py>; 2],
+}
+
+impl<'py> Arrays<'py> {
+    pub fn find(py: Python<'py>) -> Option<Self> {
+        let class = imported(py, "numpy", "ndarray")?.cast_into::<PyType>().ok()?;
+        let getter = |name| class.getattr(name).and_then(|it| it.getattr(intern!(py, "__get__"))).ok();
+        Some(Self { getters: [getter("base")?, getter("nbytes")?], class })
+    }
+
+    /// The object that owns its memory, if that is no array.
+    pub fn window(&self, array: &Object<'py>) -> Option<Result<Window, Object<'py>>> {
+        let (bytes, mut owner) = (self.getters[1].call1((array,)).ok()?.extract().ok()?, array.clone());
+        while is_a(&owner, &self.class) {
+            let base = self.getters[0].call1((&owner,)).ok()?;
+            if base.is_none() {
+                // SAFETY: the first field of an array, which is part of NumPy's ABI, is the address of its data.
+                let address = unsafe { *owner.as_ptr().add(1).cast::<usize>() } as u64;
+                return Some(Ok(Window { device: highwater::explain::recorder::CPU, address, bytes }));
+            }
+            owner = base;
+        }
+        Some(Err(owner))
+    }
+}
