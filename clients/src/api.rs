@@ -1,15 +1,19 @@
 //! The functions that our subclasses of PyTorch's allocators call. `_subclass/api.h` declares and describes them.
 #![allow(unsafe_code)]
 
-use std::cell::{Cell, RefCell};
-use std::ffi::{CString, c_char, c_int, c_void};
+use std::cell::RefCell;
+use std::ffi::{CString, c_char, c_int};
+use std::mem::{self, ManuallyDrop};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
+use std::sync::Arc;
 
 use highwater::backend::{self, Lease};
 use highwater::{Buffer, Error, Result, cuda};
 
 use crate::caller::{self, Line};
+use crate::card::{CLIENT, Card, Client};
+use crate::graphs::PoolId;
 use crate::{host, lines, live, pools};
 
 /// How a call ended.
@@ -26,7 +30,7 @@ pub enum Status {
 
 #[repr(C)]
 struct Allocation {
-    buffer: *mut Buffer,
+    buffer: *const Buffer,
     address: u64,
     reserved_bytes: u64,
 }
@@ -38,10 +42,10 @@ struct Holding {
 }
 
 #[repr(C)]
-struct Figures {
-    reserved_bytes: u64,
+struct Limits {
     limit_bytes: u64,
     total_bytes: u64,
+    native_fraction: f64,
 }
 
 /// The layout of `Api` in `api.h`.
@@ -51,17 +55,32 @@ pub struct Api {
     failure: extern "C" fn() -> *const c_char,
     cpu_alloc: extern "C" fn(u64, &mut u64) -> Status,
     cpu_free: extern "C" fn(u64) -> bool,
-    cuda_alloc: unsafe extern "C" fn(c_int, *mut c_void, u64, &mut Allocation) -> Status,
-    cuda_free: unsafe extern "C" fn(*mut Buffer),
-    lend: unsafe extern "C" fn(*const Buffer, &mut *mut Lease<'static>) -> Status,
-    end_loan: unsafe extern "C" fn(*mut Lease<'static>),
     line: extern "C" fn() -> Option<&'static Line>,
     describe: unsafe extern "C" fn(*const Holding, usize) -> *const c_char,
-    figures: extern "C" fn(c_int, &mut Figures) -> Status,
-    set_fraction: extern "C" fn(c_int, f64) -> Status,
-    set_outside: extern "C" fn(c_int, u64) -> Status,
-    trim: extern "C" fn(c_int) -> Status,
+    set_client: extern "C" fn(&Client),
+    open_card: extern "C" fn(c_int, f64) -> Option<&'static Card>,
+    alloc: unsafe extern "C" fn(&Card, usize, u64, usize, &mut Allocation) -> Status,
+    note_native: extern "C" fn(&Card, u64, u64, usize),
+    retire: unsafe extern "C" fn(&Card, u64, *const Buffer),
+    free: unsafe extern "C" fn(*const Buffer),
+    lend: unsafe extern "C" fn(*const Buffer, &mut *mut Lease<'static>) -> Status,
+    end_loan: unsafe extern "C" fn(*mut Lease<'static>),
     enable_peer_access: extern "C" fn(c_int, c_int) -> Status,
+    reserved_bytes: extern "C" fn(&Card) -> u64,
+    limits: extern "C" fn(&Card, &mut Limits) -> Status,
+    within_limit: extern "C" fn(c_int, &mut u64, &mut u64) -> Status,
+    set_fraction: extern "C" fn(&Card, f64) -> Status,
+    note_native_bytes: extern "C" fn(&Card, u64),
+    settle: extern "C" fn(&Card),
+    is_short_for_native: extern "C" fn(&Card, u64) -> bool,
+    trim: extern "C" fn(&Card) -> Status,
+    take_pass: extern "C" fn(&Card) -> bool,
+    end_pass: extern "C" fn(&Card),
+    begin_route: extern "C" fn(&Card, PoolId, bool, usize),
+    end_route: extern "C" fn(&Card, PoolId),
+    mark_capture: extern "C" fn(&Card, c_int),
+    release_kept: extern "C" fn(&Card, PoolId),
+    kept_bytes: extern "C" fn(&Card) -> u64,
 }
 
 /// What the subclasses are given when they are installed.
@@ -69,17 +88,32 @@ pub static API: Api = Api {
     failure,
     cpu_alloc,
     cpu_free,
-    cuda_alloc,
-    cuda_free,
-    lend,
-    end_loan,
     line,
     describe,
-    figures,
-    set_fraction,
-    set_outside,
-    trim,
+    set_client,
+    open_card,
+    alloc,
+    note_native,
+    retire,
+    free,
+    lend,
+    end_loan,
     enable_peer_access,
+    reserved_bytes,
+    limits,
+    within_limit,
+    set_fraction,
+    note_native_bytes,
+    settle,
+    is_short_for_native,
+    trim,
+    take_pass,
+    end_pass,
+    begin_route,
+    end_route,
+    mark_capture,
+    release_kept,
+    kept_bytes,
 };
 
 thread_local! {
@@ -123,30 +157,38 @@ pub extern "C" fn cpu_free(address: u64) -> bool {
     catch_unwind(|| host::free(address)).unwrap_or(true)
 }
 
-unsafe extern "C" fn cuda_alloc(device: c_int, stream: *mut c_void, bytes: u64, out: &mut Allocation) -> Status {
-    let has_stream = Cell::new(false);
-    let place = |pools::Handle { pool, .. }: &pools::Handle| {
-        has_stream.set(true);
-        live::place(pool, device, bytes, |buffer, address| {
-            *out =
-                Allocation { buffer: Box::into_raw(Box::new(buffer)), address, reserved_bytes: pool.reserved_bytes() }
-        })
-    };
-    // SAFETY: the caller passes only PyTorch's own streams, which are never destroyed.
-    attempt(|| match unsafe { pools::with_handle(device, stream.addr(), place) } {
-        // The stream was made while a green context was current.
-        Err(Error::InvalidArgument(_)) if !has_stream.get() && !stream.is_null() => Ok(()),
-        outcome => outcome,
-    })
+extern "C" fn set_client(client: &Client) {
+    _ = CLIENT.set(*client);
 }
 
-unsafe extern "C" fn cuda_free(buffer: *mut Buffer) {
-    // SAFETY: it is from `cuda_alloc`, and is not used again.
-    _ = catch_unwind(AssertUnwindSafe(|| drop(unsafe { Box::from_raw(buffer) })));
+extern "C" fn open_card(device: c_int, fraction: f64) -> Option<&'static Card> {
+    CLIENT.get().map(|client| Card::open(device, *client, fraction))
+}
+
+unsafe extern "C" fn alloc(card: &Card, stream: usize, bytes: u64, caller: usize, out: &mut Allocation) -> Status {
+    let keep =
+        |buffer, address, reserved_bytes| *out = Allocation { buffer: Arc::into_raw(buffer), address, reserved_bytes };
+    // SAFETY: the caller passes only PyTorch's own streams, which are never destroyed.
+    attempt(|| unsafe { card.alloc(stream, bytes, caller, keep) })
+}
+
+extern "C" fn note_native(card: &Card, address: u64, bytes: u64, caller: usize) {
+    card.note_native(address, bytes, caller);
+}
+
+unsafe extern "C" fn retire(card: &Card, address: u64, buffer: *const Buffer) {
+    // SAFETY: it is from `alloc`, and the caller keeps its share.
+    let buffer = (!buffer.is_null()).then(|| ManuallyDrop::new(unsafe { Arc::from_raw(buffer) }));
+    card.retire(address, buffer.as_deref());
+}
+
+unsafe extern "C" fn free(buffer: *const Buffer) {
+    // SAFETY: it is from `alloc`, and is not used again.
+    _ = catch_unwind(AssertUnwindSafe(|| drop(unsafe { Arc::from_raw(buffer) })));
 }
 
 unsafe extern "C" fn lend(buffer: *const Buffer, out: &mut *mut Lease<'static>) -> Status {
-    // SAFETY: it is from `cuda_alloc`, and is freed only after `end_loan`.
+    // SAFETY: it is from `alloc`, and is freed only after `end_loan`.
     let buffer = unsafe { &*buffer };
     attempt(|| backend::lease(buffer, 0..buffer.len()).map(|lease| *out = Box::into_raw(Box::new(lease))))
 }
@@ -167,24 +209,68 @@ unsafe extern "C" fn describe(holdings: *const Holding, count: usize) -> *const 
     failure()
 }
 
-extern "C" fn figures(device: c_int, out: &mut Figures) -> Status {
+extern "C" fn reserved_bytes(card: &Card) -> u64 {
+    card.reserved_bytes()
+}
+
+extern "C" fn limits(card: &Card, out: &mut Limits) -> Status {
     attempt(|| {
-        let pools::Limit { pool, limit_bytes, total_bytes } = pools::limit(device)?;
-        *out = Figures { reserved_bytes: pool.reserved_bytes(), limit_bytes, total_bytes };
+        let pools::Limit { limit_bytes, total_bytes, .. } = card.limit()?;
+        *out = Limits { limit_bytes, total_bytes, native_fraction: card.native_fraction()? };
         Ok(())
     })
 }
 
-extern "C" fn set_fraction(device: c_int, fraction: f64) -> Status {
-    attempt(|| pools::set_fraction(device, fraction))
+extern "C" fn within_limit(device: c_int, free_bytes: &mut u64, total_bytes: &mut u64) -> Status {
+    attempt(|| pools::within_limit(device, *free_bytes, *total_bytes).map(|seen| (*free_bytes, *total_bytes) = seen))
 }
 
-extern "C" fn set_outside(device: c_int, bytes: u64) -> Status {
-    attempt(|| pools::set_outside(device, bytes))
+extern "C" fn set_fraction(card: &Card, fraction: f64) -> Status {
+    attempt(|| card.set_fraction(fraction))
 }
 
-extern "C" fn trim(device: c_int) -> Status {
-    attempt(|| pools::trim(device))
+extern "C" fn note_native_bytes(card: &Card, bytes: u64) {
+    card.note_native_bytes(bytes);
+}
+
+extern "C" fn settle(card: &Card) {
+    _ = catch_unwind(AssertUnwindSafe(|| card.settle()));
+}
+
+extern "C" fn is_short_for_native(card: &Card, bytes: u64) -> bool {
+    card.is_short_for_native(bytes)
+}
+
+extern "C" fn trim(card: &Card) -> Status {
+    attempt(|| card.trim())
+}
+
+extern "C" fn take_pass(card: &Card) -> bool {
+    card.graphs.pass().map(mem::forget).is_some()
+}
+
+extern "C" fn end_pass(card: &Card) {
+    card.graphs.leave();
+}
+
+extern "C" fn begin_route(card: &Card, id: PoolId, is_capture: bool, stream: usize) {
+    card.graphs.begin_route(id, is_capture, stream);
+}
+
+extern "C" fn end_route(card: &Card, id: PoolId) {
+    card.graphs.end_route(id);
+}
+
+extern "C" fn mark_capture(card: &Card, change: c_int) {
+    card.graphs.mark_capture(change);
+}
+
+extern "C" fn release_kept(card: &Card, id: PoolId) {
+    _ = catch_unwind(AssertUnwindSafe(|| card.graphs.release(id)));
+}
+
+extern "C" fn kept_bytes(card: &Card) -> u64 {
+    card.graphs.kept_bytes()
 }
 
 extern "C" fn enable_peer_access(device: c_int, owner: c_int) -> Status {

@@ -13,10 +13,12 @@ use crate::host::inherited::{FREED, Freed};
 use crate::host::slabs::{SLABS, Slabs};
 use crate::lines::{LINES, Lines};
 use crate::pools::{POOLS, Pools};
+use crate::tags::{TAGS, Tags};
 use crate::{caller, live, lock};
 
 struct Held {
     pools: MutexGuard<'static, Pools>,
+    _tags: MutexGuard<'static, Tags>,
     _lines: MutexGuard<'static, Lines>,
     _tables: Vec<MutexGuard<'static, live::Table>>,
     slabs: MutexGuard<'static, Slabs>,
@@ -31,6 +33,7 @@ thread_local! {
 extern "C" fn before() {
     let hold = || Held {
         pools: lock(&POOLS),
+        _tags: lock(&TAGS),
         _lines: lock(&LINES),
         _tables: live::lock_each().collect(),
         slabs: lock(&SLABS),

@@ -4,13 +4,17 @@
 //! allocating through [`caller`]. The pools exist only on Linux.
 //!
 //! A client allocates on any thread, with or without the GIL, and perhaps under locks of its own. So nothing here takes
-//! the GIL or calls back into a client. The state is the process's, and is never dropped.
+//! the GIL or runs the program's code. The state is the process's, and is never dropped.
 
 #[cfg(target_os = "linux")]
 pub mod api;
 pub mod caller;
 #[cfg(target_os = "linux")]
+pub mod card;
+#[cfg(target_os = "linux")]
 mod fork;
+#[cfg(target_os = "linux")]
+mod graphs;
 #[cfg(target_os = "linux")]
 pub mod host;
 #[cfg(target_os = "linux")]
@@ -20,6 +24,8 @@ mod live;
 #[cfg(target_os = "linux")]
 pub mod pools;
 mod settings;
+#[cfg(target_os = "linux")]
+pub mod tags;
 #[cfg(test)]
 #[cfg(target_os = "linux")]
 mod testing;

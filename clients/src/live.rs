@@ -1,5 +1,4 @@
 //! The CPU's buffers, which clients know only by their addresses.
-#![allow(unsafe_code)]
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -13,6 +12,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::caller::{self, Line};
 use crate::host::slabs::SLABS;
+use crate::tags::Tag;
 use crate::{lines, lock, pools};
 
 /// What PyTorch's own CUDA allocator gives, and so what kernels have come to expect.
@@ -82,7 +82,7 @@ fn place_slowly(pool: &Pool, bytes: u64, alignment: u64) -> Result<(Buffer, u64)
 
 /// No bytes have the address 0, as on PyTorch's own allocator.
 #[inline]
-pub fn alloc(bytes: u64) -> Result<u64> {
+pub fn alloc(bytes: u64, tag: Tag) -> Result<u64> {
     if bytes == 0 {
         return Ok(0);
     }
@@ -91,9 +91,7 @@ pub fn alloc(bytes: u64) -> Result<u64> {
         keep(address, Live { huge_pages: None, buffer, line });
         placed.set(address);
     };
-    // SAFETY: the CPU takes no stream.
-    unsafe { pools::with_handle(pools::CPU, 0, |handle| place(&handle.pool, pools::CPU, bytes, keep)) }
-        .map(|()| placed.get())
+    pools::with_cpu(tag, |pool| place(pool, pools::CPU, bytes, keep)).map(|()| placed.get())
 }
 
 /// Whether some 15,000 buffers are live, or were so and 4,000 still are.

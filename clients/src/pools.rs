@@ -1,4 +1,4 @@
-//! The clients' pools, one a device, with their limits, tags and streams.
+//! The clients' pools, one a device, with their limits and streams.
 #![allow(unsafe_code)]
 
 use std::any::Any;
@@ -6,12 +6,13 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, btree_map, hash_map};
 use std::ffi::{c_int, c_void};
 use std::mem;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{LazyLock, Mutex};
 
 use highwater::{Backing, Device, Error, External, MemoryKind, Pool, Result, Stream, cuda};
 use rustc_hash::FxHashMap;
 
+use crate::tags::{self, Tag};
 use crate::{Settings, fork, lock};
 
 /// The CPU's ordinal, as in PyTorch.
@@ -20,14 +21,14 @@ pub const CPU: c_int = -1;
 /// Moving one of the CPU's pages costs far less than the kernels that then fill it.
 const CPU_MARGIN: f64 = 0.01;
 
+/// A thread keeps no more than this, since a program may make tags without end.
+const MAX_HANDLES: usize = 1024;
+
 /// Never dropped, since tensors are freed until the process ends. A warm allocation does not take it.
 pub(crate) static POOLS: LazyLock<Mutex<Pools>> = LazyLock::new(Mutex::default);
 
 /// Rises when the threads' handles go out of date.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
-
-/// That of the current tag. It changes under `POOLS`.
-static TAG_NUMBER: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
     static HANDLES: RefCell<Handles> = RefCell::default();
@@ -36,22 +37,16 @@ thread_local! {
 #[derive(Default)]
 struct Handles {
     generation: u64,
-    /// By ordinal and stream, with the current tag.
-    by_place: FxHashMap<(c_int, usize), Handle>,
+    /// By ordinal, tag and stream.
+    by_place: FxHashMap<(c_int, u32, usize), Pool>,
     limits: FxHashMap<c_int, Limit>,
-}
-
-pub(crate) struct Handle {
-    pub pool: Pool,
-    /// Tells its tag from the others. No tag is 0.
-    pub tag_number: u32,
 }
 
 impl Handles {
     #[inline]
     fn current(&mut self) -> &mut Self {
         let generation = GENERATION.load(Ordering::Acquire);
-        if mem::replace(&mut self.generation, generation) != generation {
+        if mem::replace(&mut self.generation, generation) != generation || self.by_place.len() > MAX_HANDLES {
             self.by_place.clear();
             self.limits.clear();
         }
@@ -71,8 +66,6 @@ pub(crate) struct Limit {
 pub(crate) struct Pools {
     cpu_settings: Settings,
     cuda_settings: Settings,
-    tag: String,
-    tag_numbers: FxHashMap<String, u32>,
     pausable_tags: Vec<String>,
     process: OfProcess,
 }
@@ -131,7 +124,8 @@ fn build(settings: Settings, device: &Device) -> Result<Pool> {
         // As with `malloc`, what is never written costs nothing.
         "cpu" => builder.max_margin(CPU_MARGIN).overcommit(true).build(),
         // PyTorch's allocator gives a stream's memory to no other, and waits for the device before it gives any back.
-        _ => builder.fence_whole_device(true).build(),
+        // Nor does it touch other streams until then, and so it spoils no capture that it has not been told of.
+        _ => builder.fence_whole_device(true).fence_sparingly(true).build(),
     }
 }
 
@@ -188,18 +182,25 @@ fn with_member<T>(ordinal: c_int, work: impl FnOnce(&mut Member) -> T) -> Result
 }
 
 #[cold]
-unsafe fn new_handle(ordinal: c_int, stream: usize) -> Result<Handle> {
-    let (pool, pools) = (pool(ordinal)?, &mut *lock(&POOLS));
-    let tag_number = tag_number();
+unsafe fn new_handle(ordinal: c_int, stream: usize, tag: Tag) -> Result<Pool> {
+    let (pool, name) = (pool(ordinal)?, tags::name(tag.number));
+    let pools = &mut *lock(&POOLS);
     if ordinal == CPU {
-        return Ok(Handle { pool: pool.tagged(&pools.tag), tag_number });
+        return Ok(pool.tagged(&name));
     }
     pools.start_using(pool.device());
     // SAFETY: the caller's promise.
-    Ok(Handle { pool: pool.on(&unsafe { pools.stream(pool.device(), stream) }?)?.tagged(&pools.tag), tag_number })
+    Ok(pool.on(&unsafe { pools.stream(pool.device(), stream) }?)?.tagged(&name))
 }
 
-/// Runs `work` with the handle that allocates on `stream` under the current tag.
+/// Runs `work` with the handle that allocates on the CPU under `tag`.
+#[inline]
+pub(crate) fn with_cpu(tag: Tag, work: impl FnMut(&Pool) -> Result<()>) -> Result<()> {
+    // SAFETY: the CPU takes no stream.
+    unsafe { with_handle(CPU, 0, tag, work) }
+}
+
+/// Runs `work` with the handle that allocates on `stream` under `tag`.
 ///
 /// # Safety
 ///
@@ -208,19 +209,20 @@ unsafe fn new_handle(ordinal: c_int, stream: usize) -> Result<Handle> {
 pub(crate) unsafe fn with_handle(
     ordinal: c_int,
     stream: usize,
-    mut work: impl FnMut(&Handle) -> Result<()>,
+    tag: Tag,
+    mut work: impl FnMut(&Pool) -> Result<()>,
 ) -> Result<()> {
     // SAFETY: the caller's promise.
-    let new = || unsafe { new_handle(ordinal, stream) };
+    let new = || unsafe { new_handle(ordinal, stream, tag) };
     // An error is large, and copying the place for one out of the closure would take longer than the call.
     let mut failure = None;
-    let mut run = |handle: &Handle| _ = work(handle).map_err(|error| failure = Some(error));
+    let mut run = |handle: &Pool| _ = work(handle).map_err(|error| failure = Some(error));
     let cached = HANDLES.try_with(|handles| {
         let mut handles = handles.borrow_mut();
         let by_place = &mut handles.current().by_place;
-        match by_place.get(&(ordinal, stream)) {
+        match by_place.get(&(ordinal, tag.number, stream)) {
             Some(handle) => run(handle),
-            None => run(by_place.entry((ordinal, stream)).insert_entry(new().map_err(Box::new)?).get()),
+            None => run(by_place.entry((ordinal, tag.number, stream)).insert_entry(new().map_err(Box::new)?).get()),
         }
         Ok::<_, Box<Error>>(())
     });
@@ -316,6 +318,28 @@ pub(crate) fn set_fraction(ordinal: c_int, fraction: f64) -> Result<()> {
     approach_limit(ordinal)
 }
 
+/// A card's free and total bytes as if it ended at the user's limit, given the driver's figures.
+///
+/// # Errors
+///
+/// As [`pool`].
+pub fn within_limit(ordinal: c_int, free_bytes: u64, total_bytes: u64) -> Result<(u64, u64)> {
+    let may_have_limit = |pools: &Pools| {
+        let Settings { limit, limit_fraction, .. } = pools.cuda_settings;
+        limit.is_some() || limit_fraction.is_some() || pools.process.members.contains_key(&ordinal)
+    };
+    if !may_have_limit(&lock(&POOLS)) {
+        return Ok((free_bytes, total_bytes));
+    }
+    with_member(ordinal, |member| match member.limit_bytes {
+        Some(limit_bytes) => {
+            let left_bytes = limit_bytes.saturating_sub(member.pool.reserved_bytes() + member.outside_bytes());
+            (free_bytes.min(left_bytes), total_bytes.min(limit_bytes))
+        }
+        None => (free_bytes, total_bytes),
+    })
+}
+
 pub(crate) fn set_outside(ordinal: c_int, bytes: u64) -> Result<()> {
     let register = |member: &mut Member| (bytes, member.pool.device().register_external(MemoryKind::Device, bytes));
     with_member(ordinal, |member| member.outside = Some(register(member)))?;
@@ -326,31 +350,17 @@ pub(crate) fn set_outside(ordinal: c_int, bytes: u64) -> Result<()> {
 fn approach_limit(ordinal: c_int) -> Result<()> {
     let (pool, limit_bytes) = with_member(ordinal, |member| (member.pool.clone(), member.pools_limit()))?;
     match pool.set_limit(limit_bytes) {
-        Err(Error::AboveLimit { .. }) => pool.set_limit(Some(pool.reserved_bytes())),
-        outcome => outcome,
+        Err(Error::AboveLimit { .. }) => pool.set_limit(Some(pool.reserved_bytes()))?,
+        outcome => outcome?,
     }
+    // Another thread may have set a newer one meanwhile.
+    if with_member(ordinal, |member| member.pools_limit())? == limit_bytes { Ok(()) } else { approach_limit(ordinal) }
 }
 
 pub(crate) fn trim(ordinal: c_int) -> Result<()> {
     let (pool, is_limited) = with_member(ordinal, |member| (member.pool.clone(), member.lower_limit().is_some()))?;
     pool.trim()?;
     if is_limited { approach_limit(ordinal) } else { Ok(()) }
-}
-
-#[inline]
-pub(crate) fn tag_number() -> u32 {
-    TAG_NUMBER.load(Ordering::Relaxed)
-}
-
-/// Sets the tag of later allocations.
-pub fn set_tag(tag: String) {
-    let pools = &mut *lock(&POOLS);
-    if !tag.is_empty() && !pools.tag_numbers.contains_key(&tag) {
-        pools.tag_numbers.insert(tag.clone(), pools.tag_numbers.len() as u32 + 1);
-    }
-    TAG_NUMBER.store(pools.tag_numbers.get(&tag).copied().unwrap_or(0), Ordering::Relaxed);
-    pools.tag = tag;
-    outdate_handles();
 }
 
 /// Makes a tag pausable in one pool.
@@ -364,6 +374,7 @@ pub fn pausable(pool: &Pool, tag: &str) -> Result<()> {
         return Err(Error::Unsupported { device: pool.device().id().to_owned(), what });
     }
     drop(pool.pausable(tag));
+    tags::note_pausable(tag);
     outdate_handles();
     Ok(())
 }
@@ -378,6 +389,7 @@ pub fn make_pausable(tag: &str) -> Result<()> {
     if !pools.pausable_tags.iter().any(|known| known == tag) {
         pools.process.members.values().try_for_each(|member| pausable(&member.pool, tag))?;
         pools.pausable_tags.push(tag.to_owned());
+        tags::note_pausable(tag);
     }
     Ok(())
 }
@@ -423,6 +435,19 @@ mod tests {
         assert_eq!((fits(8 * MIB), fits(10 * MIB)), (true, false));
         set_outside(CPU, 0).unwrap();
         assert!(fits(20 * MIB));
+    }
+
+    #[test]
+    fn a_card_seems_to_end_at_the_limit_but_not_at_the_fraction() {
+        let _pool = fresh_pool(Some(20 * MIB));
+        let kept = alloc(6 * MIB);
+        set_outside(CPU, 4 * MIB).unwrap();
+        assert_eq!(within_limit(CPU, 90 * MIB, 100 * MIB).unwrap(), (10 * MIB, 20 * MIB));
+        assert_eq!(within_limit(CPU, 3 * MIB, 100 * MIB).unwrap(), (3 * MIB, 20 * MIB));
+        set_limit(CPU, None).unwrap();
+        set_fraction(CPU, fraction_of(40 * MIB)).unwrap();
+        assert_eq!(within_limit(CPU, 90 * MIB, 100 * MIB).unwrap(), (90 * MIB, 100 * MIB));
+        free_all([kept]);
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard};
 use highwater::{Frame, Pool};
 
 use crate::caller::{self, Hooks, Line};
-use crate::{Settings, host, lines, lock, pools};
+use crate::{Settings, host, lines, lock, pools, tags};
 
 pub const MIB: u64 = 1 << 20;
 
@@ -23,7 +23,8 @@ pub fn fresh_pool(limit: Option<u64>) -> (MutexGuard<'static, ()>, Pool) {
     lock(&host::idle::KEEPER).leave_to_parent();
     lock(&pools::POOLS).leave_to_parent();
     *lock(&pools::POOLS) = pools::Pools::default();
-    pools::set_tag(String::new());
+    *lock(&tags::TAGS) = tags::Tags::NEW;
+    lock(&tags::TAGS).publish();
     pools::configure(true, Settings { limit, unit_bytes: Some(2 * MIB), ..Settings::default() }).unwrap();
     (turn, pools::pool(pools::CPU).unwrap())
 }

@@ -121,7 +121,12 @@ impl Pool {
                         pass keep_contents=False";
             return Err(exception(py, Error::Unsupported { device: "cpu".into(), what: what.into() }));
         }
-        run(py, || self.handle.pause(tag, if keep_contents { Contents::Keep } else { Contents::Discard }))
+        run(py, || self.handle.pause(tag, if keep_contents { Contents::Keep } else { Contents::Discard }))?;
+        #[cfg(target_os = "linux")]
+        if let Some(ordinal) = self.clients_ordinal {
+            crate::clients::warn_of_missed(py, ordinal, tag)?;
+        }
+        Ok(())
     }
 
     /// Takes memory for a paused tag again. If that fails, the tag stays paused and has lost nothing.

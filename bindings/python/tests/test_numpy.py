@@ -122,3 +122,13 @@ for _ in range(4):
     threading.Thread(target=churn, daemon=True).start()
 time.sleep(0.05)"""
     assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == 0
+
+
+def test_a_pause_spares_another_threads_arrays_and_takes_its_own_after_a_resize():
+    highwater.numpy.install()
+    pool = highwater.numpy.pool()
+    with highwater.numpy.tagged("cache", pausable=True), ThreadPoolExecutor(1) as loader:
+        cache, batch = np.ones(MIB, np.uint8), loader.submit(np.ones, MIB, np.uint8).result()
+    cache.resize(4 * MIB, refcheck=False)
+    pool.pause("cache", keep_contents=False)
+    assert (batch.sum(), pool.memory_stats()["paused_bytes"]) == (MIB, 4 * MIB)

@@ -17,6 +17,7 @@ use std::{mem, ptr};
 
 use highwater::Pool;
 
+use crate::tags::Tag;
 use crate::{lock, pools};
 
 /// The pool is looked at each time that this much has been allocated or freed.
@@ -126,8 +127,7 @@ pub fn note(bytes: u64) {
     let sum = UNREVIEWED_BYTES.load(Ordering::Relaxed) + bytes;
     UNREVIEWED_BYTES.store(if sum < REVIEW_BYTES { sum } else { 0 }, Ordering::Relaxed);
     if sum >= REVIEW_BYTES {
-        // SAFETY: the CPU takes no stream.
-        _ = unsafe { pools::with_handle(pools::CPU, 0, |handle| review(&handle.pool)) };
+        _ = pools::with_cpu(Tag::default(), review);
     }
 }
 

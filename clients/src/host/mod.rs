@@ -16,6 +16,7 @@ use highwater::cpu::ram::{self, HugePages};
 use highwater::{Buffer, Error, Result, backend};
 
 use crate::live::{self, Live};
+use crate::tags::{self, Tag};
 use crate::{caller, pools};
 
 /// What PyTorch's own allocator gives.
@@ -37,10 +38,15 @@ const RESIZE_IN_PLACE_BYTES: u64 = 16 << 20;
 /// If memory runs out, or the current tag is paused.
 #[inline]
 pub fn alloc(bytes: u64, alignment: u64) -> Result<u64> {
+    alloc_under(tags::current(), bytes, alignment)
+}
+
+#[inline]
+fn alloc_under(tag: Tag, bytes: u64, alignment: u64) -> Result<u64> {
     let shares_a_slab = (1..=slabs::MAX_BYTES).contains(&bytes) && live::is_crowded() && !caller::is_stack_wanted();
-    let address = match shares_a_slab.then(|| slabs::alloc(bytes.next_multiple_of(alignment))).flatten() {
+    let address = match shares_a_slab.then(|| slabs::alloc(bytes.next_multiple_of(alignment), tag)).flatten() {
         Some(address) => address,
-        None => live::alloc(bytes)?,
+        None => live::alloc(bytes, tag)?,
     };
     idle::note(bytes);
     Ok(address)
@@ -105,6 +111,12 @@ pub fn len(address: u64) -> Option<u64> {
     live::update(address, |live| live.buffer.len()).or_else(|| slabs::len(address))
 }
 
+/// The pausable tag under which the allocation at `address` was made.
+pub fn pausable_tag(address: u64) -> Option<String> {
+    let tag = || live::update(address, |live| live.buffer.tag()).unwrap_or_else(|| slabs::tag(address));
+    tags::is_any_pausable().then(tag)?.filter(|name| tags::is_pausable(name))
+}
+
 /// Returns the new address.
 ///
 /// # Errors
@@ -167,8 +179,10 @@ unsafe fn resize_by_copying(old: u64, old_bytes: u64, bytes: u64) -> Result<u64>
     let pools::Limit { pool, limit_bytes, .. } = pools::limit(pools::CPU)?;
     let used_bytes = pool.reserved_bytes().saturating_sub(pool.idle_bytes());
     let roomy = if roomy <= limit_bytes.saturating_sub(used_bytes) / 2 { roomy } else { bytes };
-    let new = alloc(roomy, ARRAY_ALIGNMENT_BYTES)
-        .or_else(|error| if roomy > bytes { alloc(bytes, ARRAY_ALIGNMENT_BYTES) } else { Err(error) })?;
+    // Otherwise a pause would miss the array.
+    let tag = pausable_tag(old).and_then(|name| tags::pausable(&name)).unwrap_or_else(tags::current);
+    let alloc = |bytes| alloc_under(tag, bytes, ARRAY_ALIGNMENT_BYTES);
+    let new = alloc(roomy).or_else(|error| if roomy > bytes { alloc(bytes) } else { Err(error) })?;
     let kept_bytes = bytes.min(old_bytes);
     // SAFETY: these are two live allocations, each of at least that length, and the old one is freed next.
     unsafe {

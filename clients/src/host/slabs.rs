@@ -2,7 +2,6 @@
 //!
 //! A buffer of its own costs an allocation some 300 bytes of records, and a slot here costs 8. But the pool then knows
 //! only the slab, which counts whole under the limit and its tag. So slabs are used only once very many are live.
-#![allow(unsafe_code)]
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Mutex;
@@ -13,8 +12,8 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::ARRAY_ALIGNMENT_BYTES;
 use crate::caller::{self, Line};
-use crate::pools::{self, Handle};
-use crate::{live, lock};
+use crate::tags::Tag;
+use crate::{live, lock, pools};
 
 /// Above this, a buffer's records are under a tenth of it.
 pub const MAX_BYTES: u64 = 4 << 10;
@@ -149,23 +148,21 @@ impl Slabs {
 
 /// `None` if no slab can be had. A buffer of its own may still fit, and otherwise gives the reason.
 #[inline]
-pub fn alloc(slot_bytes: u64) -> Option<u64> {
-    let (line, class) = (caller::line(), Class { tag_number: pools::tag_number(), slot_bytes: slot_bytes as u32 });
+pub fn alloc(slot_bytes: u64, tag: Tag) -> Option<u64> {
+    let (line, class) = (caller::line(), Class { tag_number: tag.number, slot_bytes: slot_bytes as u32 });
     let slot = lock(&SLABS).take_slot(class, line);
-    slot.or_else(|| add_slab(slot_bytes, line))
+    slot.or_else(|| add_slab(slot_bytes, tag, line))
 }
 
 /// Returns its first slot.
 #[cold]
-fn add_slab(slot_bytes: u64, line: Option<&'static Line>) -> Option<u64> {
+fn add_slab(slot_bytes: u64, tag: Tag, line: Option<&'static Line>) -> Option<u64> {
     let (slots, mut made) = (SLAB_BYTES / slot_bytes, None);
-    let alloc =
-        |handle: &Handle| handle.pool.alloc(slots * slot_bytes).map(|buffer| made = Some((buffer, handle.tag_number)));
-    // SAFETY: the CPU takes no stream.
-    unsafe { pools::with_handle(pools::CPU, 0, alloc) }.ok()?;
-    let (buffer, tag_number) = made?;
+    pools::with_cpu(tag, |pool| pool.alloc(slots * slot_bytes).map(|buffer| made = Some(buffer))).ok()?;
+    let buffer = made?;
     let (start, can_pause) = (buffer.address()?, backend::span(&buffer).is_none());
-    let (class, mut lines) = (Class { tag_number, slot_bytes: slot_bytes as u32 }, Vec::with_capacity(slots as usize));
+    let (class, mut lines) =
+        (Class { tag_number: tag.number, slot_bytes: slot_bytes as u32 }, Vec::with_capacity(slots as usize));
     lines.push(line);
     lock(&SLABS).insert(Slab { buffer, start, can_pause, class, slots: slots as usize, lines, vacant: Vec::new() });
     Some(start)
@@ -197,6 +194,11 @@ pub fn free(address: u64) -> bool {
 /// The size of the slot at `address`.
 pub fn len(address: u64) -> Option<u64> {
     lock(&SLABS).around(address).map(|(_, slab)| slab.class.slot_bytes.into())
+}
+
+/// The tag of the slot at `address`.
+pub fn tag(address: u64) -> Option<String> {
+    lock(&SLABS).around(address)?.1.buffer.tag()
 }
 
 /// Drops the empty slabs.

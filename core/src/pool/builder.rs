@@ -29,6 +29,7 @@ pub struct PoolBuilder {
     max_margin: Option<f64>,
     may_overcommit: bool,
     fences_whole_device: bool,
+    fences_sparingly: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +49,7 @@ impl PoolBuilder {
             max_margin: None,
             may_overcommit: false,
             fences_whole_device: false,
+            fences_sparingly: false,
         }
     }
 
@@ -149,6 +151,14 @@ impl PoolBuilder {
         self
     }
 
+    /// Sets whether the pool records events only when it must: when memory is short, or to be rid of old mappings.
+    /// Streams then share memory only when it is short. On CUDA, an event for the whole device spoils any capture.
+    #[doc(hidden)]
+    pub fn fence_sparingly(mut self, is_on: bool) -> Self {
+        self.fences_sparingly = is_on;
+        self
+    }
+
     /// Makes the pool, which takes no memory until it is asked for some.
     ///
     /// # Errors
@@ -227,6 +237,7 @@ impl PoolBuilder {
             max_margin: self.max_margin,
             may_overcommit: self.may_overcommit && device.properties().overcommits,
             fences_whole_device: self.fences_whole_device,
+            fences_sparingly: self.fences_sparingly,
         };
         let on_pages = |granule: u64| {
             let granule = granule.max(alignment);

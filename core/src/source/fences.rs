@@ -166,7 +166,7 @@ impl Source {
         let finish = |epoch| self.with(|heap, ledger| heap.finish(arena, epoch, Some(ledger)));
         fences.pass(arena).map(finish);
         let outstanding = fences.followed(arena).fences.len();
-        if !may_record || outstanding >= FENCES_PER_STREAM {
+        if !may_record || outstanding >= FENCES_PER_STREAM || !self.with(|heap, _| heap.may_fence_freely()) {
             return;
         }
         let epoch = self.start_fence_if_due(fences, arena);

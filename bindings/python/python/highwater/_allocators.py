@@ -3,11 +3,12 @@
 import atexit
 import os
 import sys
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import wraps
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 from . import _native
 from ._records import Error, Size
@@ -19,10 +20,7 @@ CPU = -1
 installed: set[str] = set()
 # Under `highwater run`, which has called `install` before the script could.
 is_run = False
-
-# The tags of the open `tagged` blocks, oldest first. Blocks of different threads end in any order.
-_open_tags: dict[object, str] = {}
-_open_tags_lock = threading.RLock()
+_has_wrapped_resize = False
 
 
 def is_new(client: str, name: str) -> bool:
@@ -47,7 +45,7 @@ def add(client: str) -> None:
         atexit.register(_native.client_trim_cpu)
         # A child would keep its own copy of each idle page that the parent then writes. And Python warns of
         # a fork beside another thread, such as the one that gives idle memory back.
-        os.register_at_fork(before=_native.client_trim_cpu, after_in_child=_renew_lock)
+        os.register_at_fork(before=_native.client_trim_cpu)
     installed.add(client)
     if _native.record_is_on():
         _native.record_on_pool()
@@ -70,18 +68,35 @@ def check(*clients: str, call: str) -> None:
 def tagged(tag: str, pausable: bool) -> Iterator[None]:
     if pausable:
         _native.client_make_pausable(tag)
-    block = object()
-    with _open_tags_lock:
-        _native.client_set_tag(tag)
-        _open_tags[block] = tag
+    block, is_pausable = _native.client_open_tag(tag)
     try:
+        if is_pausable and not _has_wrapped_resize and not installed.isdisjoint(("cuda", "cpu")):
+            _keep_tags_across_resizes()
         yield
     finally:
-        with _open_tags_lock:
-            del _open_tags[block]
-            _native.client_set_tag(next(reversed(_open_tags.values()), ""))
+        _native.client_close_tag(block)
 
 
-def _renew_lock() -> None:
-    global _open_tags_lock
-    _open_tags_lock = threading.RLock()
+def _keep_tags_across_resizes() -> None:
+    """Sharding and offloading libraries resize a storage to 0 and back. To the allocator that is a new tensor."""
+    import torch
+
+    global _has_wrapped_resize
+    resize, _has_wrapped_resize = torch.UntypedStorage.resize_, True
+
+    @wraps(resize)
+    def resize_under_its_tag(storage: Any, size: int) -> object:  # noqa: ANN401
+        tag, device = None, storage.device
+        # The storages that the compiler traces with have no address.
+        with suppress(RuntimeError):
+            if device.type in installed and (address := storage.data_ptr()):
+                tag = _native.client_pausable_tag(CPU if device.type == "cpu" else device.index, address)
+            else:
+                tag = getattr(storage, "_highwater_tag", None)
+        if tag is None:
+            return resize(storage, size)
+        storage._highwater_tag = tag
+        with tagged(tag, pausable=False):
+            return resize(storage, size)
+
+    torch.UntypedStorage.resize_ = resize_under_its_tag

@@ -38,7 +38,10 @@ def pool() -> Pool:
 
 @contextmanager
 def tagged(tag: str, *, pausable: bool = False) -> Iterator[None]:
-    """Counts arrays and tensors that any thread makes in the block under `tag`, which `pool().pause` may then pause."""
+    """Counts arrays and tensors that any thread makes in the block under `tag`.
+
+    A `pausable` tag takes only this thread's, and `pool().pause(tag)` gives their memory back.
+    """
     _allocators.check("numpy", call="highwater.numpy.install()")
     with _allocators.tagged(tag, pausable):
         yield

@@ -32,17 +32,20 @@ def install(
     if kind not in ("cuda", "cpu"):
         raise ValueError(f"highwater can be PyTorch's allocator on 'cuda' or 'cpu', and not on {kind!r}")
     is_new = _allocators.is_new(kind, f"PyTorch's {kind.upper()} allocator")
-    if is_new and kind == "cuda":
-        _check_cuda()
-    _allocators.configure(kind, limit, limit_fraction, backing, unit_bytes)
     if not is_new:
+        _allocators.configure(kind, limit, limit_fraction, backing, unit_bytes)
         return
+    if kind == "cuda":
+        _check_cuda()
     try:
-        _subclass.install(kind)
+        install_subclass = _subclass.load(kind)
     except _subclass.UnavailableError as reason:
         raise Error(f"highwater cannot be PyTorch's {kind.upper()} allocator: {reason}") from None
+    _allocators.configure(kind, limit, limit_fraction, backing, unit_bytes)
+    install_subclass()
     if kind == "cuda":
         _prepare_receivers()
+        _show_limit()
     _allocators.add(kind)
 
 
@@ -67,7 +70,8 @@ def pool(device: object = None) -> Pool:
 def tagged(tag: str, *, pausable: bool = False) -> Iterator[None]:
     """Counts tensors made in the block under `tag`: those of all threads, since `backward` has its own.
 
-    A `pausable` tag has pages to itself, which `pool().pause(tag)` gives back.
+    A `pausable` tag has pages to itself, which `pool().pause(tag)` gives back. It takes only the tensors of this
+    thread and of its `backward`.
     """
     _allocators.check("cuda", "cpu", call="highwater.torch.install()")
     with _allocators.tagged(tag, pausable):
@@ -88,6 +92,18 @@ def _check_cuda() -> None:
         name = f"{prefix}NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
         if os.environ.get(name, "0").lower() in ("1", "y", "yes", "t", "true"):
             raise Error(f"NCCL cannot register pages that move: unset {name}, and register a torch.cuda.MemPool")
+
+
+def _show_limit() -> None:
+    """Libraries size themselves from `torch.cuda.mem_get_info`, which asks this function and not the allocator."""
+    import torch
+
+    ask_driver = torch._C._cudart.cudaMemGetInfo
+
+    def within_limit(device: int) -> tuple[int, int]:
+        return _native.client_within_limit(device, *ask_driver(device))
+
+    torch._C._cudart.cudaMemGetInfo = within_limit
 
 
 def _prepare_receivers() -> None:

@@ -8,12 +8,15 @@ mod numpy;
 
 use std::ffi::c_int;
 
+use bytesize::ByteSize;
 use highwater_clients::caller::{self, Hooks};
-use highwater_clients::{Settings, api, host, pools};
+use highwater_clients::{Settings, api, card, host, pools, tags};
+use pyo3::exceptions::PyRuntimeWarning;
 use pyo3::prelude::*;
 
 pub use self::numpy::{client_hook_numpy, record_hook_numpy};
 use crate::error::run;
+use crate::exit::call_or_hang;
 use crate::pool::Pool;
 use crate::size::Size;
 
@@ -51,9 +54,42 @@ pub fn client_pools(py: Python<'_>) -> Vec<Pool> {
     py.detach(pools::all).into_iter().map(|(ordinal, pool)| Pool::of_clients(pool, ordinal)).collect()
 }
 
+/// Opens a block of a tag on this thread. Returns its number, and whether the tag is pausable.
 #[pyfunction]
-pub fn client_set_tag(py: Python<'_>, tag: String) {
-    py.detach(|| pools::set_tag(tag));
+pub fn client_open_tag(py: Python<'_>, tag: &str) -> (u64, bool) {
+    py.detach(|| (tags::open(tag), tags::is_pausable(tag)))
+}
+
+#[pyfunction]
+pub fn client_close_tag(py: Python<'_>, block: u64) {
+    py.detach(|| tags::close(block));
+}
+
+/// The pausable tag under which the memory at an address was allocated.
+#[pyfunction]
+pub fn client_pausable_tag(py: Python<'_>, ordinal: c_int, address: u64) -> Option<String> {
+    py.detach(|| if ordinal == pools::CPU { host::pausable_tag(address) } else { card::pausable_tag(ordinal, address) })
+}
+
+/// A card's free and total bytes as if it ended at the user's limit.
+#[pyfunction]
+pub fn client_within_limit(py: Python<'_>, ordinal: c_int, free_bytes: u64, total_bytes: u64) -> PyResult<(u64, u64)> {
+    run(py, || pools::within_limit(ordinal, free_bytes, total_bytes))
+}
+
+/// Warns if a pause has left some of the tag's tensors where they were.
+pub fn warn_of_missed(py: Python<'_>, ordinal: c_int, tag: &str) -> PyResult<()> {
+    let bytes = py.detach(|| card::missed_bytes(ordinal, tag));
+    if bytes > 0 {
+        let message = format!(
+            "pausing {tag:?} leaves {} of its tensors on cuda:{ordinal}: PyTorch's own allocator holds those that are made \
+             during a capture, under a MemPool or on an external stream. Make them beforehand, or delete them",
+            ByteSize(bytes).display().iec()
+        );
+        let arguments = (message, py.get_type::<PyRuntimeWarning>()).into_pyobject(py)?;
+        call_or_hang(&py.import("warnings")?.getattr("warn")?, &arguments)?;
+    }
+    Ok(())
 }
 
 /// Makes a tag pausable in every pool, present and future.

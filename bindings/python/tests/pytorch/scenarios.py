@@ -565,8 +565,9 @@ def caching_disabled_at_a_free():
     with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
         tensors = [filled(1000, value) for value in range(3)]
     tensors.append(take(1000))
-    with torch.cuda.memory.caching_allocator_disabled():
-        tensors = [tensors[1], filled(1000, 5)]
+    torch.cuda.memory.caching_allocator_enable(False)
+    tensors = [tensors[1], filled(1000, 5)]
+    torch.cuda.memory.caching_allocator_enable(True)
     return [[contents(tensor) for tensor in tensors], current(), pool.use_count()]
 
 

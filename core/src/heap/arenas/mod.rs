@@ -242,6 +242,11 @@ impl Heap {
         arena.is_dirty || arena.finished_before < arena.fenced_before
     }
 
+    /// Whether a fence may be left that nothing has to wait for yet.
+    pub fn may_fence_freely(&self) -> bool {
+        !self.config.fences_sparingly || !self.left_behind.is_empty() || self.has_too_many_views()
+    }
+
     /// Whether plans depend on how far the asking stream itself has come. Stitching does not, but dropping a view does.
     pub fn needs_own_fences(&self) -> bool {
         self.config.backing == Backing::Blocks

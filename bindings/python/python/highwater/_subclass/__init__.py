@@ -3,17 +3,19 @@
 import ctypes
 import hashlib
 import os
+import re
 import shlex
 import subprocess
 import sys
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
 from .. import _native
 from .._records import Error
 
-# A subclass may compile against another release, and miss a method that it has added.
-RELEASES = ("2.14", "2.15", "2.16")
+# The first and last release, if any. CUDA's class may compile against a later one, and miss a method that it has added.
+RELEASES = {"cuda": ((2, 11), (2, 16)), "cpu": ((2, 4), None)}
 
 _SOURCES = Path(__file__).parent
 
@@ -22,25 +24,33 @@ class UnavailableError(Exception):
     """Why the subclass cannot be had here."""
 
 
-def install(kind: str) -> None:
-    """Makes the class in `kind`.cpp PyTorch's allocator."""
-    library = _build(kind)
+def load(kind: str) -> Callable[[], None]:
+    """Returns what makes the class in `kind`.cpp PyTorch's allocator. Until that is called, nothing has changed."""
+    library = build(kind)
     try:
         entry_point = ctypes.CDLL(str(library)).highwater_install
     except OSError as error:
         raise UnavailableError(f"its subclass of PyTorch's allocator does not load: {error}") from None
     entry_point.restype = ctypes.c_char_p
-    if refusal := entry_point(ctypes.c_void_p(_native.client_api())):
-        raise Error(refusal.decode())
+
+    def install() -> None:
+        if refusal := entry_point(ctypes.c_void_p(_native.client_api())):
+            raise Error(refusal.decode())
+
+    return install
 
 
-def _build(kind: str) -> Path:
+def build(kind: str) -> Path:
+    """The compiled class. What the compiler said is beside it, in a `.log`."""
     import fcntl
 
     import torch
 
-    if ".".join(torch.__version__.split(".")[:2]) not in RELEASES:
-        raise UnavailableError(f"it supports PyTorch {RELEASES[0]} to {RELEASES[-1]}, and this is {torch.__version__}")
+    first, last = RELEASES[kind]
+    release = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+    if not first <= release <= (last or release):
+        releases = "{}.{} ".format(*first) + ("to {}.{}".format(*last) if last else "and later")
+        raise UnavailableError(f"it supports PyTorch {releases}, and this is {torch.__version__}")
     # With no path in it, so that environments share the result. PyTorch's libraries are loaded, and found by name.
     key = hashlib.sha256(f"{torch.version.git_version} {torch.version.cuda}".encode())
     try:
@@ -67,10 +77,12 @@ def _compile(kind: str, library: Path) -> None:
     headers = [root / "include", *(_cuda_headers(root) if kind == "cuda" else [])]
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     command: list[str | Path] = [*compiler, "-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-pthread"]
+    # Releases before 2.7 may be built with either of the two layouts of `std::string`.
+    command += ["-Wall", "-Wextra", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch._C._GLIBCXX_USE_CXX11_ABI)}"]
     command += [f"-isystem{folder}" for folder in headers]
     command += [_SOURCES / f"{kind}.cpp", "-o", partial, f"-L{root / 'lib'}", "-lc10"]
     # The CUDA runtime's functions must be those of the copy that PyTorch has loaded.
-    command += ["-lc10_cuda", "-ldl", _loaded_runtime()] if kind == "cuda" else []
+    command += ["-lc10_cuda", "-ltorch_cpu", "-ldl", _loaded_runtime()] if kind == "cuda" else []
     try:
         run = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     except OSError:
@@ -79,6 +91,7 @@ def _compile(kind: str, library: Path) -> None:
         ) from None
     if run.returncode != 0:
         raise UnavailableError(f"{compiler[0]} could not compile its subclass:\n{run.stderr[:2000]}")
+    library.with_suffix(".log").write_text(run.stderr, encoding="utf-8")
     partial.replace(library)
 
 

@@ -15,7 +15,7 @@ using c10::cuda::CUDAStream;
 using Context = std::shared_ptr<c10::GatheredContext>;
 
 struct FreeBuffer {
-  void operator()(Buffer *buffer) const { api->cuda_free(buffer); }
+  void operator()(Buffer *buffer) const { api->free(buffer); }
 };
 
 struct EndLoan {
@@ -28,51 +28,62 @@ struct Block {
   c10::Stream stream;
   const Line *line;
   // Null if PyTorch's own allocator has the block, and then knows the rest.
-  std::unique_ptr<Buffer, FreeBuffer> buffer;
-  Context context;
+  std::unique_ptr<Buffer, FreeBuffer> buffer = nullptr;
+  Context context = nullptr;
   // From `record_stream`.
-  std::vector<CUDAStream> users;
+  std::vector<CUDAStream> users = {};
   // Both are set once it has been sent to another process.
-  std::unique_ptr<Lease, EndLoan> lease;
-  std::unique_ptr<Offer> offer;
+  std::unique_ptr<Lease, EndLoan> lease = nullptr;
+  std::unique_ptr<Offer> offer = nullptr;
 };
 
 // The pool could watch those streams itself, but not another device's, nor one that its owner then destroys.
 class Awaited {
  public:
-  bool empty() const { return entries_.empty(); }
+  using Event = std::shared_ptr<CUevent_st>;
+
+  // This alone needs no lock.
+  bool empty() const { return is_empty_.load(std::memory_order_relaxed); }
 
   // An event that is recorded in a capture marks no real work, so during one that is left to the next poll.
-  void add(Block block, std::shared_ptr<Buffer> buffer, bool is_capturing) {
+  void add(Block block, bool is_capturing) {
     void *address = block.address;
     size_t users = block.users.size();
-    entries_.emplace(address, Entry{std::move(block), std::move(buffer), users});
+    entries_.emplace(address, Entry{std::move(block), users});
+    is_empty_ = false;
     is_capturing ? unmarked_.push_back(address) : mark_ends(address);
   }
 
   // Shows `finish` the blocks that all their streams have passed, and gives them back to the pool.
   template <class Finish>
-  void poll(bool waits, Finish finish) {
+  void poll(Finish finish) {
     for (void *address : std::exchange(unmarked_, {})) mark_ends(address);
     for (auto &[_, ends] : ends_) {
       while (!ends.empty()) {
-        auto [event, address] = ends.front();
-        cudaError_t status = waits ? cudaEventSynchronize(event) : cudaEventQuery(event);
+        cudaError_t status = cudaEventQuery(ends.front().event.get());
         if (status == cudaErrorNotReady) {
           (void)cudaGetLastError();
           break;
         }
+        auto entry = entries_.find(ends.front().address);
         ends.pop_front();
         // If this throws, the block is never reused.
         C10_CUDA_CHECK(status);
-        C10_CUDA_CHECK_WARN(cudaEventDestroy(event));
-        auto entry = entries_.find(address);
         if (--entry->second.users_left > 0) continue;
         finish(entry->second.block);
         entries_.erase(entry);
       }
     }
     std::erase_if(ends_, [](const auto &stream) { return stream.second.empty(); });
+    is_empty_ = entries_.empty();
+  }
+
+  // After these, a poll finishes every block that the last one left.
+  std::vector<Event> last_events() const {
+    std::vector<Event> events;
+    for (const auto &[_, ends] : ends_)
+      if (!ends.empty()) events.push_back(ends.back().event);
+    return events;
   }
 
   template <class Visit>
@@ -83,12 +94,11 @@ class Awaited {
  private:
   struct Entry {
     Block block;
-    std::shared_ptr<Buffer> buffer;
     size_t users_left;
   };
 
   struct End {
-    cudaEvent_t event;
+    Event event;
     void *address;
   };
 
@@ -98,12 +108,14 @@ class Awaited {
       c10::cuda::CUDAGuard guard(user.device_index());
       cudaEvent_t event;
       C10_CUDA_CHECK(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+      Event owned(event, [](cudaEvent_t event) { C10_CUDA_CHECK_WARN(cudaEventDestroy(event)); });
       C10_CUDA_CHECK(cudaEventRecord(event, user.stream()));
-      ends_[user].push_back({event, address});
+      ends_[user].push_back({std::move(owned), address});
     }
   }
 
   std::unordered_map<void *, Entry> entries_;
+  std::atomic<bool> is_empty_ = true;
   std::vector<void *> unmarked_;
   // In each stream's order, so a poll asks about few.
   std::unordered_map<CUDAStream, std::deque<End>> ends_;

@@ -2,6 +2,7 @@
 #include <torch/headeronly/version.h>
 
 #include "card.h"
+#include "client.h"
 
 namespace highwater {
 namespace {
@@ -61,8 +62,9 @@ class CudaAllocator final : public caching::CUDAAllocator {
     if (card_count > 0) return;
     for (DeviceIndex index = 0; index < device_count; ++index) cards.at(index) = new Card(index);
     card_count = device_count;
+    c10::FreeCudaMemoryCallbacksRegistry()->Register("highwater", [] { return std::make_unique<Card::MakeWay>(); });
     native->attachAllocatorTraceTracker([](const TraceEntry &entry) {
-      // Its failures are ours only if the pool cannot make room, and its snapshots are a part of ours.
+      // We record its failures with the pool's, and its snapshots are a part of ours.
       if (entry.action_ != TraceEntry::OOM && entry.action_ != TraceEntry::SNAPSHOT)
         card(entry.device_).history.record(entry);
     });
@@ -77,19 +79,16 @@ class CudaAllocator final : public caching::CUDAAllocator {
     TORCH_CHECK_WITH(OutOfMemoryError, bytes < size_t(1) << 60,
                      "CUDA out of memory. Tried to allocate more than 1EB memory.");
     auto stream = c10::cuda::getCurrentCUDAStream();
-    void *address = take(bytes, stream, stream.stream());
+    void *address = take(bytes, stream, stream.stream(), __builtin_return_address(0));
     return {address, address, release, stream.device()};
   }
 
-  void *raw_alloc(size_t bytes) override { return raw_alloc_with_stream(bytes, c10::cuda::getCurrentCUDAStream()); }
-
-  void *raw_alloc_with_stream(size_t bytes, cudaStream_t handle) override {
-    if (!native->isEnabled()) return native->raw_alloc_with_stream(bytes, handle);
-    return take(bytes, handle ? c10::cuda::getCurrentCUDAStream() : c10::cuda::getDefaultCUDAStream(), handle);
+  void *raw_alloc(size_t bytes) override {
+    return take_raw(bytes, c10::cuda::getCurrentCUDAStream(), __builtin_return_address(0));
   }
 
-  DataPtr allocateWithAddress(size_t bytes, void *address) override {
-    return adopt(native->allocateWithAddress(bytes, address), bytes);
+  void *raw_alloc_with_stream(size_t bytes, cudaStream_t handle) override {
+    return take_raw(bytes, handle, __builtin_return_address(0));
   }
 
   c10::DeleterFnPtr raw_deleter() const override { return native->isEnabled() ? release : native->raw_deleter(); }
@@ -118,20 +117,28 @@ class CudaAllocator final : public caching::CUDAAllocator {
   bool isEnabled() const override { return native->isEnabled(); }
 
   void *getBaseAllocation(void *address, size_t *bytes) override {
-    auto measure = [&](Block &block) { bytes && (*bytes = rounded(block.bytes)); };
+    auto measure = [&](Block &block) {
+      if (bytes) *bytes = rounded(block.bytes);
+    };
     return with_block(address, measure) ? address : native->getBaseAllocation(address, bytes);
   }
 
   // Limits and statistics.
 
   double getMemoryFraction(DeviceIndex index) override {
-    auto figures = card(index).figures();
-    return double(figures.limit_bytes) / figures.total_bytes;
+    auto limits = card(index).limits();
+    return double(limits.limit_bytes) / limits.total_bytes;
   }
 
   void setMemoryFraction(double fraction, DeviceIndex index) override {
     TORCH_CHECK(0 <= fraction && fraction <= 1, "invalid fraction:", fraction, ". Please set within [0, 1].");
-    card(index).set_fraction(fraction);
+    check(api->set_fraction(card(index).device, fraction));
+  }
+
+  std::pair<size_t, size_t> getMemoryInfo(DeviceIndex index) override {
+    auto [free_bytes, total_bytes] = native->getMemoryInfo(index);
+    check(api->within_limit(index, &free_bytes, &total_bytes));
+    return {free_bytes, total_bytes};
   }
 
   // cuDNN's benchmark asks how large a workspace it might get.
@@ -152,10 +159,6 @@ class CudaAllocator final : public caching::CUDAAllocator {
     observers_.push_back(std::move(observer));
   }
 
-  void attachOomRejectionObserver(caching::OomRejectionObserver observer) override {
-    native->attachOomRejectionObserver(observer);
-  }
-
   // Histories and snapshots.
 
   void recordHistory(bool is_on, CreateContextFn gather, size_t max_entries, RecordContext when, bool clears,
@@ -165,10 +168,13 @@ class CudaAllocator final : public caching::CUDAAllocator {
       card(index).history.configure(is_on, gather, max_entries, when, clears, skipped);
   }
 
+  // NCCL's hook, for one, registers every segment with the driver until it hears of its end. The pool's segments are
+  // only a picture: its pages move, and its idle memory has no address.
   caching::SnapshotInfo snapshot(MempoolId_t id, bool has_traces) override {
+    bool shows_pool = id == MempoolId_t{} && Caller::at(__builtin_return_address(0)).shows_snapshots;
     auto snapshot = native->snapshot(id, has_traces);
     for (DeviceIndex index = 0; index < card_count; ++index) {
-      if (id == MempoolId_t{}) std::ranges::move(card(index).segments(), std::back_inserter(snapshot.segments));
+      if (shows_pool) std::ranges::move(card(index).segments(), std::back_inserter(snapshot.segments));
       if (has_traces) snapshot.device_traces.at(index) = card(index).history.entries();
       auto active_bytes = getDeviceStats(index).active_bytes[0].current;
       card(index).record(TraceEntry::SNAPSHOT, nullptr, active_bytes, c10::cuda::getDefaultCUDAStream(index), nullptr);
@@ -176,21 +182,6 @@ class CudaAllocator final : public caching::CUDAAllocator {
     std::ranges::sort(snapshot.segments, {},
                       [](const SegmentInfo &segment) { return std::pair(segment.device, segment.address); });
     return snapshot;
-  }
-
-  Context getContextForPointer(const void *address) override {
-    Context context;
-    return with_block(address, [&](Block &block) { context = block.context; }) ? context
-                                                                               : native->getContextForPointer(address);
-  }
-
-  void annotateMemory(const void *address, const std::string &text) override {
-    std::optional<std::pair<c10::Stream, size_t>> found;
-    if (!with_block(address, [&](Block &block) { found = {block.stream, block.bytes}; }))
-      return native->annotateMemory(address, text);
-    auto &owner = card(found->first.device_index());
-    owner.record(TraceEntry::ANNOTATE, address, found->second, found->first, owner.history.gather(RecordContext::ALLOC),
-                 &text);
   }
 
   void pushCompileContext(std::string &name) override {
@@ -206,7 +197,6 @@ class CudaAllocator final : public caching::CUDAAllocator {
   void recordAnnotation(const std::vector<std::pair<std::string, std::string>> &fields) override {
     native->recordAnnotation(fields);
   }
-  bool supportsUserMetadata() override { return native->supportsUserMetadata(); }
   void setUserMetadata(const std::string &text) override { native->setUserMetadata(text); }
   std::string getUserMetadata() override { return native->getUserMetadata(); }
   // NCCL's registers segments, which only the native allocator has.
@@ -217,34 +207,33 @@ class CudaAllocator final : public caching::CUDAAllocator {
   // Private pools, of graphs and `MemPool`.
 
   void beginAllocateToPool(DeviceIndex index, MempoolId_t id, std::function<bool(cudaStream_t)> filter) override {
+    // Before 2.13 nothing else says that a capture begins. A graph's filter takes only streams in its capture, which
+    // has yet to start, and any other takes this thread's current stream.
+    auto stream = c10::cuda::getCurrentCUDAStream(index);
+    cudaStream_t handle = stream.stream();
+    bool is_capture = handle && (is_captured(index, handle) || !filter(handle));
     native->beginAllocateToPool(index, id, std::move(filter));
-    card(index).begin_route(id);
+    cudaStream_t lasting = is_pytorchs(stream, handle) ? handle : nullptr;
+    api->begin_route(card(index).device, {id.first, id.second}, is_capture, lasting);
   }
 
   void endAllocateToPool(DeviceIndex index, MempoolId_t id) override {
     native->endAllocateToPool(index, id);
-    card(index).end_route(id);
-  }
-
-  void markCaptureBegin(DeviceIndex index) override { native->markCaptureBegin(index), card(index).count_capture(1); }
-
-  void markCaptureEnd(DeviceIndex index) override {
-    native->markCaptureEnd(index);
-    card(index).count_capture(-1);
+    api->end_route(card(index).device, {id.first, id.second});
     card(index).absorb();
   }
 
   void releasePool(DeviceIndex index, MempoolId_t id) override {
     bool is_last = native->getPoolUseCount(index, id) == 1;
     native->releasePool(index, id);
-    if (is_last) card(index).release_held(id);
+    if (is_last) api->release_kept(card(index).device, {id.first, id.second});
   }
 
   caching::CheckpointDelta setCheckpointPoolState(DeviceIndex index,
                                                   std::shared_ptr<caching::AllocatorState> state) override {
     auto delta = native->setCheckpointPoolState(index, std::move(state));
     for (void *address : delta.ptrs_freed) card(index).forget_native(address);
-    for (auto &data : delta.dataptrs_allocd) data = adopt(std::move(data), 0);
+    for (auto &data : delta.dataptrs_allocd) data = adopt(std::move(data), 0, nullptr);
     card(index).absorb();
     return delta;
   }
@@ -274,6 +263,50 @@ class CudaAllocator final : public caching::CUDAAllocator {
     return native->getExpandableSegmentSizes(index);
   }
 
+  // What later releases have added.
+
+#if TORCH_VERSION_MINOR >= 12
+  void attachOomRejectionObserver(caching::OomRejectionObserver observer) override {
+    native->attachOomRejectionObserver(observer);
+  }
+
+  Context getContextForPointer(const void *address) override {
+    Context context;
+    return with_block(address, [&](Block &block) { context = block.context; }) ? context
+                                                                               : native->getContextForPointer(address);
+  }
+#endif
+
+#if TORCH_VERSION_MINOR >= 13
+  DataPtr allocateWithAddress(size_t bytes, void *address) override {
+    return adopt(native->allocateWithAddress(bytes, address), bytes, __builtin_return_address(0));
+  }
+
+  void markCaptureBegin(DeviceIndex index) override {
+    native->markCaptureBegin(index);
+    api->mark_capture(card(index).device, 1);
+  }
+
+  void markCaptureEnd(DeviceIndex index) override {
+    native->markCaptureEnd(index);
+    api->mark_capture(card(index).device, -1);
+    card(index).absorb();
+  }
+#endif
+
+#if TORCH_VERSION_MINOR >= 14
+  bool supportsUserMetadata() override { return native->supportsUserMetadata(); }
+
+  void annotateMemory(const void *address, const std::string &text) override {
+    std::optional<std::pair<c10::Stream, size_t>> found;
+    if (!with_block(address, [&](Block &block) { found = {block.stream, block.bytes}; }))
+      return native->annotateMemory(address, text);
+    auto &owner = card(found->first.device_index());
+    owner.record(TraceEntry::ANNOTATE, address, found->second, found->first, owner.history.gather(RecordContext::ALLOC),
+                 &text);
+  }
+#endif
+
 #if TORCH_VERSION_MINOR >= 16
   bool isCaptureContext(DeviceIndex index) override { return native->isCaptureContext(index); }
 
@@ -297,6 +330,7 @@ class CudaAllocator final : public caching::CUDAAllocator {
   void enablePeerAccess(DeviceIndex index, DeviceIndex owner) override {
     native->enablePeerAccess(index, owner);
     check(api->enable_peer_access(index, owner));
+    Borrowed::enable_peer_access(index, owner);
   }
 
   // Between devices that are not peers, only `cudaMemcpyPeerAsync` copies pages.
@@ -330,29 +364,31 @@ class CudaAllocator final : public caching::CUDAAllocator {
   }
 
  private:
-  void *take(size_t bytes, CUDAStream stream, cudaStream_t handle) {
+  void *take_raw(size_t bytes, cudaStream_t handle, const void *caller) {
+    if (!native->isEnabled()) return native->raw_alloc_with_stream(bytes, handle);
+    return take(bytes, handle ? c10::cuda::getCurrentCUDAStream() : c10::cuda::getDefaultCUDAStream(), handle, caller);
+  }
+
+  void *take(size_t bytes, CUDAStream stream, cudaStream_t handle, const void *caller) {
     if (bytes == 0) return nullptr;
     auto &owner = card(stream.device_index());
     auto context = owner.history.gather(RecordContext::STATE);
-    auto attempt = [&] {
-      void *address = is_pytorchs(stream, handle) ? owner.allocate(bytes, stream, handle, context) : nullptr;
-      if (!address) return owner.allocate_natively(bytes, handle);
-      // It runs Python, so not under the device's lock.
-      if (const auto *tracer = c10::impl::GPUTrace::get_trace()) [[unlikely]]
-        (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(address));
-      return address;
-    };
-    try {
-      return attempt();
-    } catch (const Shortage &) {
-      make_room(stream.device_index());
-    }
-    try {
-      return attempt();
-    } catch (const Shortage &shortage) {
-      if (void *address = has_lenders_ ? take_from_lenders(owner, bytes, handle) : nullptr) return address;
-      fail(bytes, stream, shortage, context);
-    }
+    // In the pool; there again after making room; and from a `MemPool` that was made with `use_on_oom`.
+    std::string message;
+    for (int attempt = 0;; ++attempt) try {
+        bool is_for_pool = attempt < 2 && is_pytorchs(stream, handle);
+        void *address = is_for_pool ? owner.allocate(bytes, stream, handle, caller, context) : nullptr;
+        if (!address) return owner.allocate_natively(bytes, handle, caller);
+        // It runs Python, so not under the device's lock.
+        if (const auto *tracer = c10::impl::GPUTrace::get_trace()) [[unlikely]]
+          (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(address));
+        return address;
+      } catch (const Shortage &shortage) {
+        if (attempt < 2) message = shortage.message;
+        if (shortage.is_native || (attempt == 1 && !has_lenders_))
+          fail(bytes, stream, {message, shortage.is_native}, context);
+        if (attempt == 0) make_room(stream.device_index());
+      }
   }
 
   // Has the pool, the native allocator and whoever has registered with it give back what they can.
@@ -361,31 +397,26 @@ class CudaAllocator final : public caching::CUDAAllocator {
     for (const auto &name : callbacks->Keys()) callbacks->Create(name)->Execute();
     auto native_bytes =
         card(index).with_stats([](Stats &stats) { return ++stats.joint.num_alloc_retries, stats.native_bytes(); });
-    if (native_bytes > 0 && captures_anywhere == 0) native->emptyCache(), card(index).absorb();
+    // That frees on every device, and a capture on any forbids it.
+    auto is_capturing = [](Card &card) { return !Pass(card.device); };
+    if (native_bytes > 0 && !find_card(is_capturing)) native->emptyCache(), card(index).absorb();
     card(index).trim();
-  }
-
-  // From a `MemPool` that was made with `use_on_oom`.
-  static void *take_from_lenders(Card &owner, size_t bytes, cudaStream_t handle) try {
-    return owner.allocate_natively(bytes, handle);
-  } catch (const Shortage &) {
-    return nullptr;
   }
 
   [[noreturn]] void fail(size_t bytes, CUDAStream stream, const Shortage &shortage, const Context &context) {
     auto &owner = card(stream.device_index());
-    size_t free_bytes = getMemoryInfo(stream.device_index()).first;
-    auto holders = owner.note_failure(bytes, stream, free_bytes, context);
+    size_t free_bytes = native->getMemoryInfo(stream.device_index()).first;
+    auto holders = owner.note_failure(bytes, stream, free_bytes, shortage.is_native, context);
     auto observers = (std::lock_guard(observers_mutex_), observers_);
     for (const auto &observe : observers)
-      observe(stream.device_index(), rounded(bytes), owner.figures().limit_bytes, free_bytes);
+      observe(stream.device_index(), rounded(bytes), owner.limits().limit_bytes, free_bytes);
     C10_THROW_ERROR(OutOfMemoryError, shortage.message + holders);
   }
 
   // Makes a block of the native allocator's come back through us.
-  static DataPtr adopt(DataPtr data, size_t bytes) {
+  static DataPtr adopt(DataPtr data, size_t bytes, const void *caller) {
     if (data.get() && data.compare_exchange_deleter(native_deleter, release))
-      card(data.device().index()).add_native(data.get(), bytes);
+      card(data.device().index()).add_native(data.get(), bytes, caller);
     return data;
   }
 
@@ -405,6 +436,7 @@ extern "C" const char *highwater_install(const Api *functions) {
     return "PyTorch's CUDA allocator is in use: call highwater.torch.install() earlier";
   auto *ours = new CudaAllocator;
   api = functions;
+  api->set_client(&CLIENT);
   native = caching::allocator.exchange(ours);
   bool was_enabled = native->isEnabled();
   native->enable(true);

@@ -1,7 +1,6 @@
 // What `_record_memory_history` keeps for one device.
 #pragma once
 
-#include <c10/core/RingBuffer.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 
 #include "block.h"
@@ -22,11 +21,13 @@ class History {
     unsigned skipped = 0;
     for (const auto &action : skipped_actions) skipped |= 1u << parseTraceEntryAction(action);
     skipped_ = skipped;
-    entries_.setMaxEntries(max_entries);
     gather_ = is_on ? gather : nullptr;
     when_ = is_on ? when : RecordContext::NEVER;
     is_on_ = is_on;
-    if (!is_on || clears) entries_.clear();
+    std::deque<TraceEntry> dropped;
+    std::lock_guard lock(mutex_);
+    max_entries_ = std::max<size_t>(max_entries, 1);
+    if (!is_on || clears) dropped.swap(entries_);
   }
 
   // The caller's stack, if it is wanted at `level`. This takes the GIL, so no lock of ours may be held.
@@ -39,13 +40,14 @@ class History {
     if (!is_on() || skipped_ & 1u << entry.action_) return;
     if (when_ < RecordContext::ALLOC) entry.context_ = nullptr;
     entry.time_.t_ = c10::getTime() / 1000;
-    entries_.insertEntries(entry);
+    std::lock_guard lock(mutex_);
+    entries_.push_back(std::move(entry));
+    while (entries_.size() > max_entries_) entries_.pop_front();
   }
 
   std::vector<TraceEntry> entries() const {
-    std::vector<TraceEntry> entries;
-    entries_.getEntries(entries);
-    return entries;
+    std::lock_guard lock(mutex_);
+    return {entries_.begin(), entries_.end()};
   }
 
  private:
@@ -53,7 +55,9 @@ class History {
   std::atomic<RecordContext> when_ = RecordContext::NEVER;
   std::atomic<CreateContextFn> gather_ = nullptr;
   std::atomic<unsigned> skipped_ = 0;
-  c10::RingBuffer<TraceEntry> entries_;
+  mutable std::mutex mutex_;
+  size_t max_entries_ = 1;
+  std::deque<TraceEntry> entries_;
 };
 
 }  // namespace highwater

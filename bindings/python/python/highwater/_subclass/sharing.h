@@ -8,8 +8,6 @@
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/util/ScopeExit.h>
-#include <cuda.h>
-#include <dlfcn.h>
 #include <sys/random.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -17,23 +15,17 @@
 
 #include <cstring>
 #include <map>
+#include <set>
 #include <thread>
+
+#include "driver.h"
 
 namespace highwater {
 
-// PyTorch does not link to the driver, and nor may we. The argument may be a macro that adds a version.
-#define HIGHWATER_DRIVER(function) reinterpret_cast<decltype(&function)>(driver_symbol(C10_STRINGIZE(function)))
 #define HIGHWATER_CALL(function, ...)                                                                    \
   if (CUresult status = HIGHWATER_DRIVER(function)(__VA_ARGS__); status != CUDA_SUCCESS)                 \
   TORCH_CHECK(false, "highwater cannot share this tensor, since " #function " gave error ", int(status), \
               ": send a CPU tensor")
-
-inline void *driver_symbol(const char *name) {
-  static void *driver = dlopen("libcuda.so.1", RTLD_LAZY);
-  void *symbol = driver ? dlsym(driver, name) : nullptr;
-  TORCH_CHECK(symbol, "the CUDA driver has no ", name);
-  return symbol;
-}
 
 using Token = std::array<uint64_t, 2>;
 
@@ -63,7 +55,9 @@ struct Descriptor {
   int number;
   explicit Descriptor(int number) : number(number) {}
   Descriptor(const Descriptor &) = delete;
-  ~Descriptor() { number >= 0 && close(number); }
+  ~Descriptor() {
+    if (number >= 0) close(number);
+  }
 };
 
 // A page's size, and beside it its descriptor.
@@ -71,12 +65,17 @@ struct PageMessage {
   uint64_t bytes = 0;
   iovec data{&bytes, sizeof bytes};
   alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
-  msghdr header{.msg_iov = &data, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};
+  msghdr header{};
+
+  PageMessage() {
+    header.msg_iov = &data, header.msg_iovlen = 1;
+    header.msg_control = control, header.msg_controllen = sizeof control;
+  }
 };
 
 // Binds or connects, in the abstract namespace, which leaves no file behind.
 inline bool reach(int (*call)(int, const sockaddr *, socklen_t), int socket, Token server) {
-  sockaddr_un name{.sun_family = AF_UNIX};
+  sockaddr_un name{AF_UNIX, {}};
   std::snprintf(name.sun_path + 1, sizeof name.sun_path - 1, "highwater-%016lx%016lx", server[0], server[1]);
   return call(socket, reinterpret_cast<sockaddr *>(&name), sizeof name) == 0;
 }
@@ -85,7 +84,7 @@ inline int new_socket() { return socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 
 
 // The other process may have been stopped.
 inline void limit_patience(int socket, time_t seconds) {
-  timeval patience{.tv_sec = seconds};
+  timeval patience{seconds, 0};
   setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
 }
 
@@ -151,9 +150,10 @@ class Server {
       c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
       C10_CUDA_CHECK(cudaSetDevice(device));
       export_page(start + request.offset, [&](size_t page_bytes, int descriptor) {
-        PageMessage message{.bytes = page_bytes};
+        PageMessage message;
+        message.bytes = page_bytes;
         cmsghdr *rights = CMSG_FIRSTHDR(&message.header);
-        *rights = {.cmsg_len = CMSG_LEN(sizeof descriptor), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+        rights->cmsg_len = CMSG_LEN(sizeof descriptor), rights->cmsg_level = SOL_SOCKET, rights->cmsg_type = SCM_RIGHTS;
         std::memcpy(CMSG_DATA(rights), &descriptor, sizeof descriptor);
         TORCH_CHECK(sendmsg(receiver, &message.header, MSG_NOSIGNAL | MSG_DONTWAIT) > 0);
       });
@@ -173,6 +173,8 @@ class Offer {
 
   Offer(c10::DeviceIndex device, void *allocation, size_t bytes) {
     c10::cuda::CUDAGuard guard(device);
+    // The driver's calls need a current context, and a queue's own thread has none.
+    C10_CUDA_CHECK(cudaSetDevice(device));
     auto address = reinterpret_cast<CUdeviceptr>(allocation);
     CUdeviceptr first, last;
     size_t first_bytes, last_bytes;
@@ -202,7 +204,7 @@ class Offer {
   }
 };
 
-// Another process's pages, mapped side by side for the current device.
+// Another process's pages, mapped side by side for the current device and its peers.
 class Borrowed {
  public:
   CUdeviceptr start = 0;
@@ -237,11 +239,26 @@ class Borrowed {
       HIGHWATER_CALL(cuMemMap, start + request.offset, message.bytes, 0, page, 0);
       page_bytes_.push_back(message.bytes);
     }
-    CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device_}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    HIGHWATER_CALL(cuMemSetAccess, start, bytes_, &access, 1);
+    grant(device_);
+    std::lock_guard lock(all().mutex);
+    for (auto [peer, owner] : all().links)
+      if (owner == device_) grant(peer);
+    all().mapped.insert(this);
+  }
+
+  // The peer access that PyTorch enables leaves out pages.
+  static void enable_peer_access(c10::DeviceIndex peer, c10::DeviceIndex owner) {
+    std::lock_guard lock(all().mutex);
+    if (!all().links.emplace(peer, owner).second) return;
+    for (auto *borrowed : all().mapped)
+      if (borrowed->device_ == owner) borrowed->grant(peer);
   }
 
   ~Borrowed() {
+    {
+      std::lock_guard lock(all().mutex);
+      all().mapped.erase(this);
+    }
     try {
       c10::cuda::CUDAGuard guard(device_);
       // Unmapping does not wait for queued work.
@@ -255,6 +272,22 @@ class Borrowed {
   }
 
  private:
+  struct All {
+    std::mutex mutex;
+    std::set<Borrowed *> mapped;
+    std::set<std::pair<c10::DeviceIndex, c10::DeviceIndex>> links;
+  };
+
+  static All &all() {
+    static auto *all = new All;
+    return *all;
+  }
+
+  void grant(c10::DeviceIndex device) {
+    CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    HIGHWATER_CALL(cuMemSetAccess, start, bytes_, &access, 1);
+  }
+
   const c10::DeviceIndex device_ = c10::cuda::current_device();
   const uint64_t bytes_;
   std::vector<size_t> page_bytes_;

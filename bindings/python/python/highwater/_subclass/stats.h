@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/core/CachingDeviceAllocator.h>
+#include <torch/headeronly/version.h>
 
 namespace highwater {
 
@@ -69,6 +70,7 @@ class Stats {
     for (auto array : ARRAYS) absorb(joint.*array, seen_.*array, native.*array);
     for (auto stat : STATS) absorb(joint.*stat, seen_.*stat, native.*stat);
     for (auto count : COUNTS) joint.*count += rise(seen_.*count, native.*count);
+#if TORCH_VERSION_MINOR >= 13
     auto &pools = joint.reserved_bytes_by_private_pools, &seen_pools = seen_.reserved_bytes_by_private_pools;
     for (const auto &[id, now] : native.reserved_bytes_by_private_pools) absorb(pools[id], seen_pools[id], now);
     for (auto pool = pools.begin(); pool != pools.end();) {
@@ -76,6 +78,7 @@ class Stats {
       if (is_gone) seen_pools.erase(pool->first);
       pool = is_gone ? pools.erase(pool) : std::next(pool);
     }
+#endif
     joint.max_split_size = native.max_split_size;
   }
 
@@ -93,10 +96,14 @@ class Stats {
       &DeviceStats::inactive_split, &DeviceStats::allocated_bytes, &DeviceStats::reserved_bytes,
       &DeviceStats::active_bytes,   &DeviceStats::requested_bytes, &DeviceStats::inactive_split_bytes};
   static constexpr Stat DeviceStats::*STATS[] = {&DeviceStats::oversize_allocations, &DeviceStats::oversize_segments};
-  // Without `num_ooms`: when PyTorch's own allocator fails, the pool may still make room for it.
-  static constexpr int64_t DeviceStats::*COUNTS[] = {&DeviceStats::num_alloc_retries,
-                                                     &DeviceStats::num_sync_all_streams, &DeviceStats::num_device_alloc,
-                                                     &DeviceStats::num_device_free, &DeviceStats::num_oom_rejections};
+  // Without `num_ooms`: we count the failures of both allocators.
+  static constexpr int64_t DeviceStats::*COUNTS[] = {
+      &DeviceStats::num_alloc_retries,  &DeviceStats::num_sync_all_streams,
+      &DeviceStats::num_device_alloc,   &DeviceStats::num_device_free,
+#if TORCH_VERSION_MINOR >= 12
+      &DeviceStats::num_oom_rejections,
+#endif
+  };
 
   // "all", and "small_pool" or "large_pool".
   static std::array<size_t, 2> kinds(size_t bytes) { return {0, is_large(bytes) ? 2u : 1u}; }
@@ -120,8 +127,10 @@ class Stats {
   void for_each(void (Stat::*reset)()) {
     for (auto array : ARRAYS)
       for (auto &stat : joint.*array) (stat.*reset)();
+#if TORCH_VERSION_MINOR >= 13
     for (auto &[id, array] : joint.reserved_bytes_by_private_pools)
       for (auto &stat : array) (stat.*reset)();
+#endif
     for (auto stat : STATS) ((joint.*stat).*reset)();
   }
 
