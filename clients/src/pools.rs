@@ -1,7 +1,6 @@
 //! The clients' pools, one a device, with their limits and streams.
 #![allow(unsafe_code)]
 
-use std::any::Any;
 use std::cell::RefCell;
 use std::collections::{BTreeMap, btree_map, hash_map};
 use std::ffi::{c_int, c_void};
@@ -74,17 +73,11 @@ pub(crate) struct Pools {
 #[derive(Default)]
 struct OfProcess {
     members: BTreeMap<c_int, Member>,
-    watch: Option<Watch>,
-    watchers: Vec<(Device, Watcher)>,
     /// The CUDA devices on which PyTorch has allocated. Only these are sure to have a context.
     used: Vec<Device>,
     /// Adopting a handle twice would give two streams, which share no idle memory.
     streams: FxHashMap<usize, Stream>,
 }
-
-/// What [`watch`] made for a pool, such as a history.
-pub type Watcher = Box<dyn Any + Send>;
-type Watch = Box<dyn Fn(&Device) -> Watcher + Send>;
 
 struct Member {
     pool: Pool,
@@ -142,7 +135,6 @@ impl Pools {
         };
         let pool = build(if ordinal == CPU { self.cpu_settings } else { self.cuda_settings }, device)?;
         self.pausable_tags.iter().try_for_each(|tag| pausable(&pool, tag))?;
-        self.process.watchers.extend(self.process.watch.as_ref().map(|watch| (device.clone(), watch(device))));
         Ok(vacant.insert(Member { limit_bytes: pool.stats().limit_bytes, fraction_bytes: None, pool, outside: None }))
     }
 
@@ -392,16 +384,6 @@ pub fn make_pausable(tag: &str) -> Result<()> {
         tags::note_pausable(tag);
     }
     Ok(())
-}
-
-/// Calls `start` for each pool that this process makes from now on, before its first allocation. It must not call this crate.
-pub fn watch(start: impl Fn(&Device) -> Watcher + Send + 'static) {
-    lock(&POOLS).process.watch = Some(Box::new(start));
-}
-
-/// Hands over what [`watch`] has made.
-pub fn take_watchers() -> Vec<(Device, Watcher)> {
-    mem::take(&mut lock(&POOLS).process.watchers)
 }
 
 #[cfg(test)]

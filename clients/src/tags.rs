@@ -107,7 +107,14 @@ pub(crate) fn note_pausable(name: &str) {
     tags.publish();
 }
 
-pub(crate) fn name(number: u32) -> String {
+/// The number of the tag of what this thread allocates for itself. No tag is 0.
+#[inline]
+pub fn current_number() -> u32 {
+    current().number
+}
+
+/// That of the tag with this number.
+pub fn name(number: u32) -> String {
     number.checked_sub(1).and_then(|index| lock(&TAGS).names.get(index as usize).cloned()).unwrap_or_default()
 }
 

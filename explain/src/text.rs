@@ -43,6 +43,16 @@ pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// To two figures, for a forecast.
+pub fn roughly(count: u64, noun: &str) -> String {
+    let unit = 10u64.pow(count.max(10).ilog10() - 1);
+    match count / unit * unit {
+        count @ 1_000_000.. => format!("{} million {noun}s", count as f64 / 1e6),
+        count @ 1000.. => format!("{},{:03} {noun}s", count / 1000, count % 1000),
+        count => counted(count as usize, noun),
+    }
+}
+
 /// `a, b and c`.
 pub fn listed(items: &[String]) -> String {
     match items {

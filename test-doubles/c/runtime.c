@@ -83,46 +83,6 @@ cudaError_t cudaDeviceGetPCIBusId(char *text, int len, int device) {
   return noted(start() ?: (int)cuDeviceGetPCIBusId(text, len, device));
 }
 
-static int attribute_of(int device, CUdevice_attribute attribute) {
-  int value = 0;
-  cuDeviceGetAttribute(&value, attribute, device);
-  return value;
-}
-
-static int describe(struct cudaDeviceProp *properties, int device) {
-#define ASK(name) attribute_of(device, CU_DEVICE_ATTRIBUTE_##name)
-  *properties = (struct cudaDeviceProp){
-      .major = ASK(COMPUTE_CAPABILITY_MAJOR),
-      .minor = ASK(COMPUTE_CAPABILITY_MINOR),
-      .multiProcessorCount = ASK(MULTIPROCESSOR_COUNT),
-      .warpSize = ASK(WARP_SIZE),
-      .maxThreadsPerBlock = ASK(MAX_THREADS_PER_BLOCK),
-      .maxThreadsPerMultiProcessor = ASK(MAX_THREADS_PER_MULTIPROCESSOR),
-      .maxBlocksPerMultiProcessor = ASK(MAX_BLOCKS_PER_MULTIPROCESSOR),
-      .maxThreadsDim = {ASK(MAX_BLOCK_DIM_X), ASK(MAX_BLOCK_DIM_Y), ASK(MAX_BLOCK_DIM_Z)},
-      .maxGridSize = {ASK(MAX_GRID_DIM_X), ASK(MAX_GRID_DIM_Y), ASK(MAX_GRID_DIM_Z)},
-      .regsPerBlock = ASK(MAX_REGISTERS_PER_BLOCK),
-      .regsPerMultiprocessor = ASK(MAX_REGISTERS_PER_MULTIPROCESSOR),
-      .sharedMemPerBlock = ASK(MAX_SHARED_MEMORY_PER_BLOCK),
-      .sharedMemPerBlockOptin = ASK(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
-      .sharedMemPerMultiprocessor = ASK(MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
-      .l2CacheSize = ASK(L2_CACHE_SIZE),
-      .memoryBusWidth = ASK(GLOBAL_MEMORY_BUS_WIDTH),
-      .pciBusID = ASK(PCI_BUS_ID),
-      .integrated = ASK(INTEGRATED),
-      .unifiedAddressing = ASK(UNIFIED_ADDRESSING),
-      .ipcEventSupported = ASK(IPC_EVENT_SUPPORTED),
-  };
-#undef ASK
-  TRY(cuDeviceGetName(properties->name, sizeof properties->name, device));
-  TRY(cuDeviceGetUuid(&properties->uuid, device));
-  return cuDeviceTotalMem(&properties->totalGlobalMem, device);
-}
-
-cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device) {
-  return noted(start() ?: describe(properties, device));
-}
-
 cudaError_t cudaDeviceSynchronize(void) { return IN_CONTEXT(cuCtxSynchronize()); }
 
 cudaError_t cudaDeviceCanAccessPeer(int *can, int device, int peer) {

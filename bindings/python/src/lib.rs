@@ -71,9 +71,9 @@ mod _native {
     #[cfg(target_os = "linux")]
     #[pymodule_export]
     use crate::record::{
-        Uncompiled, record_check_output, record_device, record_failure, record_find_node_number, record_finish,
-        record_hook_numpy, record_hook_torch, record_is_on, record_module_calls, record_note, record_on_pool,
-        record_restart, record_show, record_start, record_step,
+        Uncompiled, record_card_peaks, record_check_output, record_device, record_failure, record_find_node_number,
+        record_finish, record_hook_numpy, record_hook_torch, record_is_on, record_module_calls, record_note,
+        record_on_pool, record_restart, record_show, record_start, record_step,
     };
     #[pymodule_export]
     use crate::scope::PeakScope;

@@ -35,6 +35,11 @@ def device(request):
 
 
 @pytest.fixture
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
 def sim():
     return highwater.Sim(8 << 30)
 

@@ -11,10 +11,15 @@ from contextlib import contextmanager
 from ctypes import byref, c_size_t, c_uint64, c_void_p, create_string_buffer
 from importlib.util import find_spec
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
 
 MIB = 1 << 20
+HIGHWATER = [sys.executable, "-m", "highwater"]
+# Two ranks, on the loopback interface.
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 DTYPES = ["bool", "float16", "float32", "float64"] + [f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)]
 capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -24,11 +29,32 @@ capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_
 needs_pytorch = pytest.mark.skipif(find_spec("torch") is None, reason="needs PyTorch, built for CUDA")
 
 
+def write(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(dedent(text))
+    return name
+
+
+def finish(*command, status=0, input="", **variables):
+    environment = os.environ | variables
+    done = subprocess.run(command, input=input, capture_output=True, text=True, env=environment, timeout=600)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def explained(path):
+    return json.loads(finish(*HIGHWATER, "explain", path, "--json").stdout)
+
+
 def on_doubles():
     """The variables under which PyTorch runs on the test doubles of CUDA's runtime and driver."""
     if "HIGHWATER_TEST_DOUBLES" not in os.environ:
         pytest.skip("needs the test doubles")
     return {"LD_PRELOAD": os.path.join(os.environ["HIGHWATER_TEST_DOUBLES"], "libcudart_double.so")}
+
+
+def one_card():
+    return on_doubles() | {"HIGHWATER_DOUBLE_CUDA": "8192"}
 
 
 def run_with_variables(test, arguments, variables):

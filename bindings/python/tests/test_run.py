@@ -8,9 +8,9 @@ import sys
 import sysconfig
 import venv
 from pathlib import Path
-from textwrap import dedent
 
 import pytest
+from support import finish, write
 
 from highwater import _farewell
 
@@ -21,22 +21,7 @@ EARLIER_PAGE = "<!DOCTYPE html><title>highwater</title>of an earlier run"
 needs_doubles = pytest.mark.skipif("HIGHWATER_TEST_DOUBLES" not in os.environ, reason="needs the test doubles")
 
 
-@pytest.fixture(autouse=True)
-def in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def write(name, text):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Path(name).write_text(dedent(text))
-    return name
-
-
-def finish(*command, status=0, input="", **variables):
-    environment = os.environ | variables
-    done = subprocess.run(command, input=input, capture_output=True, text=True, env=environment, timeout=120)
-    assert done.returncode == status, done.stdout + done.stderr
-    return done
+pytestmark = pytest.mark.usefixtures("in_own_folder")
 
 
 def pages():
@@ -155,7 +140,7 @@ def test_helpers_have_the_limit_and_leave_the_page_alone():
             os.wait()
     """
     done = finish(*RUN, "--limit", "32MiB", "--explain", "page.html", write("job.py", source))
-    assert (done.stdout, done.stderr.count("peaked")) == ("limited\n", 2)
+    assert (done.stdout, done.stderr.count("in use")) == ("limited\n", 2)
     assert pages() == ["page.html", "page.pid.html"]
     assert "help_out" not in Path("page.html").read_text()
 
@@ -169,21 +154,19 @@ def test_each_python_of_a_shell_script_has_its_own_page():
 
 
 @needs_doubles
-def test_each_device_that_was_used_has_its_own_page():
+def test_the_line_has_each_device_that_was_used():
     source = """
         import highwater
         pools = [highwater._native.client_pool(ordinal) for ordinal in (-1, 0, 1)]
         kept = [highwater.empty(1 << 20, "uint8", pool) for pool in pools[1:]]
     """
-    done = finish(*RUN, "--explain", "page.html", write("job.py", source))
-    assert re.fullmatch(r"highwater: cuda:0 .*/page\.html; cuda:1 .*/page\.cuda1\.html\n", done.stderr)
-    assert pages() == ["page.cuda1.html", "page.html"]
+    assert re.fullmatch(r"highwater: cuda:0 [^;]*; cuda:1 [^;]*\n", finish(*RUN, write("job.py", source)).stderr)
 
 
 def test_a_run_inside_a_run_has_its_own_settings():
     inner = [*RUN, "--limit", "1GiB", "--explain", "inner.html", write("job.py", ALLOCATE)]
     outer = write("outer.py", "import subprocess, sys; subprocess.run(sys.argv[1:], check=True)")
-    assert finish(*RUN, "--limit", "4MiB", outer, *inner).stderr.count("\n") == 1
+    assert finish(*RUN, "--limit", "4MiB", outer, *inner).stderr.count("in use") == 1
     assert pages() == ["inner.html"]
 
 
@@ -216,7 +199,7 @@ def test_a_python_without_the_package_runs_unharmed():
     write("job/torch.py", "")
     done = finish(*RUN, "--limit", "1MiB", "bare/bin/python", write("job/job.py", "import numpy, torch; print('done')"))
     assert done.stdout == "done\n"
-    assert re.fullmatch("highwater: .* runs without the pool: .*\n", done.stderr)
+    assert re.fullmatch("highwater: .* runs without highwater: .*\n", done.stderr)
 
 
 def write_torch(cuda):
@@ -246,16 +229,20 @@ def test_the_default_device_is_cuda_if_pytorch_can_use_it(cuda, has_driver, firs
     script = write("job.py", f"{first_line}\nimport torch; print('libcuda' in open('/proc/self/maps').read())")
     drivers = Path(os.environ["HIGHWATER_TEST_DOUBLES"], "" if has_driver else "stub")
     done = finish(HIGHWATER, "run", script, PYTHONPATH="site", LD_LIBRARY_PATH=str(drivers))
-    assert f"stay outside the pool: no {device} here" in done.stderr
+    assert f"are only recorded: no {device} here" in done.stderr
     assert done.stdout == "False\n"
 
 
-@pytest.mark.parametrize("option", [["--limit", "1GiB"], ["--explain", "page.html"], ["--device", "cuda"]])
-def test_a_script_does_not_go_on_without_what_was_asked_for(option):
+def test_a_script_does_not_go_on_without_its_limit():
     write_torch(None)
     script = write("job.py", "print('before')\ntry: import torch\nexcept BaseException: pass\nprint('after')")
-    done = finish(HIGHWATER, "run", *option, script, status=1, PYTHONPATH="site")
-    assert (done.stdout, "cannot put PyTorch's" in done.stderr) == ("before\n", True)
+    done = finish(HIGHWATER, "run", "--limit", "1GiB", script, status=1, PYTHONPATH="site")
+    assert (done.stdout, "cannot keep the limit" in done.stderr) == ("before\n", True)
+
+
+def test_the_pool_can_be_told_to_use_blocks():
+    script = write("job.py", "import highwater.numpy; print(highwater.numpy.pool().memory_stats()['backing'])")
+    assert finish(*RUN, "--pool", "blocks", script).stdout == "blocks\n"
 
 
 def test_a_script_without_pytorch_is_told_that_cuda_pooled_nothing():

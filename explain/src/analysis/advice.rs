@@ -3,7 +3,7 @@
 use super::growth::Kind;
 use super::holders::Live;
 use super::{Cause, DeviceExplanation, Failure, Growth, Keeper, logged};
-use crate::recording::{BufferKind, Format, Keeping, Lack, NONE, Phase, Recording, Role, Track, UNKNOWN};
+use crate::recording::{BufferKind, Format, Keeping, Lack, NONE, Origins, Phase, Recording, Role, Track, UNKNOWN};
 use crate::text::{percent, shown, size};
 
 pub fn of(recording: &Recording, track: &Track, device: &DeviceExplanation) -> Vec<String> {
@@ -31,7 +31,9 @@ pub fn of(recording: &Recording, track: &Track, device: &DeviceExplanation) -> V
         advice.extend(logged::use_less(failure, recording.origins.phase(refusal.origin), knows_live_bytes));
     } else if (cure.is_none() || is_mostly_live) && failure.piled_bytes < failure.live_bytes / 4 {
         let live = Live::at(&recording.origins, track, refusal.position);
-        advice.extend(unusual(track, device, failure).or_else(|| use_less(recording, &live, failure)));
+        advice.extend(
+            unusual(&recording.origins, track, device, failure).or_else(|| use_less(recording, &live, failure)),
+        );
         advice.extend(share_out(recording, track, failure));
         // A leak that is smaller than the request was not what stood in its way.
         advice.rotate_left(usize::from(!device.growing.is_empty() && failure.piled_bytes < failure.requested_bytes));
@@ -81,12 +83,17 @@ pub fn stop_growth(recording: &Recording, Growth { site, label, kind, keeper, ..
 }
 
 /// Where the same call has asked for far less in each of the steps before.
-fn unusual(track: &Track, device: &DeviceExplanation, failure: &Failure) -> Option<String> {
+fn unusual(origins: &Origins, track: &Track, device: &DeviceExplanation, failure: &Failure) -> Option<String> {
     // The last bound but one may be the start of the step that failed.
-    let ([_, .., end, _], origin) = (&device.step_bounds[..], track.last_refusal?.origin) else { return None };
-    let earlier = track.buffers.iter().filter(|it| it.origin == origin && it.from as usize <= *end);
+    let ([_, .., end, _], stack) = (&device.step_bounds[..], origins.get(track.last_refusal?.origin).stack) else {
+        return None;
+    };
+    let earlier = track
+        .buffers
+        .iter()
+        .filter(|it| origins.get(it.origin).stack == stack && it.count == 1 && it.from as usize <= *end);
     let (count, most) = earlier.fold((0, 0), |(count, most), buffer| (count + 1, buffer.bytes.max(most)));
-    (origin != NONE && count > 1 && failure.requested_bytes / 2 >= most).then(|| {
+    (stack != NONE && count > 1 && failure.requested_bytes / 2 >= most).then(|| {
         let most = size(most);
         format!("That call asked for at most {most} in earlier steps, so this input is unusual. Cap, split or skip it.")
     })
@@ -99,7 +106,7 @@ fn use_less(recording: &Recording, live: &Live<'_>, failure: &Failure) -> Option
         return Some(format!("The request alone is more than all else, so check the shapes at {}.", failure.label));
     }
     // Where kinds are known, they say better than the stack what a buffer is for.
-    let has_kinds = origins.has_kinds();
+    let has_kinds = origins.has_kinds;
     let phase_of = |origin| match origins.get(origin).kind {
         BufferKind::Weights => Phase::Setup,
         BufferKind::Other if has_kinds && origins.phase(origin) == Phase::Setup => Phase::Other,

@@ -133,7 +133,7 @@ impl<'a> Live<'a> {
 
     /// It is empty unless the recording knows kinds.
     pub fn kinds(&self) -> Vec<Share> {
-        let has_kinds = self.origins.has_kinds();
+        let has_kinds = self.origins.has_kinds;
         self.shares(|origin| if has_kinds { self.origins.get(origin).kind.name() } else { "" })
     }
 

@@ -55,13 +55,13 @@ pub fn notes(recording: &Recording) -> Vec<String> {
     }));
     let is_resident_told = |it: &Resident| !has_card || it.gained_bytes >= LEAST_RESIDENT_BYTES;
     notes.extend(recording.resident.filter(is_resident_told).map(
-        |Resident { peak_bytes, worker_peak_bytes, .. }| {
+        |Resident { peak_bytes, worker_peak_bytes, gained_bytes }| {
             let worker =
                 worker_peak_bytes.map_or(String::new(), |bytes| format!(", and its largest child at {}", size(bytes)));
-            format!(
-                "With all that was not recorded, the process peaked at {} of resident memory{worker}.",
-                size(peak_bytes)
-            )
+            let gained =
+                format!(" Over the steps, {} more became resident outside the recorded buffers.", size(gained_bytes));
+            let gained = if gained_bytes >= LEAST_RESIDENT_BYTES { &*gained } else { "" };
+            format!("The whole process peaked at {} of resident memory{worker}.{gained}", size(peak_bytes))
         },
     ));
     notes.extend(recording.warnings.iter().map(|warning| format!("In reading, {warning}.")));

@@ -5,7 +5,7 @@ use std::ops::Range;
 use foldhash::{HashMap, HashSet};
 
 use super::steps::MIN_STEPS;
-use crate::recording::{Buffer, NONE, Origins, Phase, Summary, Track};
+use crate::recording::{Buffer, NONE, Origin, Origins, Phase, Summary, Track};
 
 /// A round is regular if it is within this factor of the median's count of events.
 const SPREAD: usize = 2;
@@ -26,7 +26,8 @@ pub fn find(origins: &Origins, track: &Track, within: Range<usize>) -> Option<Lo
     let later = || track.buffers.iter().filter(|buffer| within.contains(&(buffer.from as usize - 1)));
     let mut recurring = HashMap::<_, Vec<usize>>::default();
     for buffer in later().filter(|buffer| origins.has_line(buffer.origin)) {
-        recurring.entry(buffer.origin).or_default().push(buffer.from as usize - 1);
+        let Origin { stack, tag, annotation, .. } = origins.get(buffer.origin);
+        recurring.entry((stack, tag, annotation)).or_default().push(buffer.from as usize - 1);
     }
     let events = within.len();
     let candidates = recurring.into_values().filter(|starts| is_regular(starts, events / 10));

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 
 use super::moments::{MOST_STRETCHES, Mark, Moments};
 use crate::error::Result;
-use crate::recording::{BufferKind, Keeping, Kind, Lack, NONE, Origin, Origins, Refusal, Track};
+use crate::recording::{BufferKind, Keeping, Kind, Lack, Refusal, Track};
 
 /// Between once and twice this many events lie after the horizon.
 const RECENT_EVENTS: u64 = 1 << 16;
@@ -307,7 +307,12 @@ impl Journal {
     }
 
     /// Of a [copy](Self::copy).
-    pub(super) fn into_track(mut self, index: i64, epoch_us: i64, origins: &mut Origins) -> Result<Track> {
+    pub(super) fn into_track(
+        mut self,
+        index: i64,
+        epoch_us: i64,
+        mut origin: impl FnMut(Labels, bool) -> Result<u32>,
+    ) -> Result<Track> {
         let (moments, mut marks) = (self.kept_clocks(), self.sampled_marks());
         let mut groups = std::mem::take(&mut self.freed);
         groups.append(&mut self.old);
@@ -316,9 +321,6 @@ impl Journal {
         thin(&mut groups, &moments);
 
         let mut track = Track::new(index);
-        let mut origin = |Labels { stack, tag, keeper, keeping, kind }, is_earlier| {
-            origins.add(Origin { stack, tag, annotation: NONE, is_earlier, keeper, keeping, kind })
-        };
         // At one clock the frees come first, so that nothing towers over the moment itself.
         let ends = (0..).zip(&groups).filter(|(_, it)| it.to != NEVER).map(|(place, it)| (it.to, false, place));
         let mut events: Vec<(u64, bool, usize)> = ends.collect();

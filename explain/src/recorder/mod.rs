@@ -10,10 +10,11 @@ mod moments;
 use std::collections::BTreeMap;
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
+use foldhash::HashMap;
 pub use journal::{Journal, Labels};
 
 use crate::error::Result;
-use crate::recording::{AUTOGRAD_ENGINE, Format, MODULE_PREFIX, NONE, Origins, Recording, Resident, Role};
+use crate::recording::{AUTOGRAD_ENGINE, Format, MODULE_PREFIX, NONE, Origin, Origins, Recording, Resident, Role};
 pub use crate::recording::{BufferKind, Idle, Refusal};
 
 /// Past this many calls or texts, a new stack is cut short and a new text is left out. Each call takes about 60 bytes.
@@ -159,14 +160,44 @@ impl Copied {
         let Recorder { is_pytorchs, origins, module_names, started, resident, has_expandable_segments, notes, .. } =
             self.rest;
         let format = if is_pytorchs { Format::Watched } else { Format::OwnSnapshot };
-        let mut recording = Recording { origins, resident, has_expandable_segments, notes, ..Recording::new(format) };
-        module_names.into_iter().for_each(|(frame, name)| recording.origins.rename(frame, name));
+        let mut recording = Recording { resident, has_expandable_segments, notes, ..Recording::new(format) };
+        let mut copier = Copier { from: &origins, module_names: &module_names, stacks: HashMap::default() };
         // The CPU goes last.
         self.journals.sort_by_key(|&(index, _)| index as u64);
         for (index, journal) in self.journals {
-            let track = journal.into_track(index, started.1, &mut recording.origins)?;
+            let track = journal.into_track(index, started.1, |labels, is_earlier| {
+                copier.origin(&mut recording.origins, labels, is_earlier)
+            })?;
             recording.add_track(track)?;
         }
         Ok(recording)
+    }
+}
+
+/// Gives a recording only the stacks that its buffers have, and modules their names. So it is the same as its file.
+struct Copier<'a> {
+    from: &'a Origins,
+    module_names: &'a BTreeMap<u32, u32>,
+    stacks: HashMap<u32, u32>,
+}
+
+impl Copier<'_> {
+    fn origin(&mut self, to: &mut Origins, labels: Labels, is_earlier: bool) -> Result<u32> {
+        let Labels { stack, tag, keeper, keeping, kind } = labels;
+        let (tag, keeper) = (to.add_text(self.from.text(tag))?, to.add_text(self.from.text(keeper))?);
+        let stack = self.stack(to, stack)?;
+        to.add(Origin { stack, tag, annotation: NONE, is_earlier, keeper, keeping, kind })
+    }
+
+    fn stack(&mut self, to: &mut Origins, stack: u32) -> Result<u32> {
+        let new = Vec::from_iter(self.from.calls(stack).take_while(|(call, _)| !self.stacks.contains_key(call)));
+        for (call, frame) in new.into_iter().rev() {
+            let (caller, number) = self.from.split(call);
+            let function = self.from.text(self.module_names.get(&number).copied().unwrap_or(frame.function));
+            let line = if frame.role == Role::Marker { 0 } else { frame.line };
+            let frame = to.add_frame(self.from.text(frame.file), line, function, frame.role)?;
+            self.stacks.insert(call, to.add_call(self.stacks.get(&caller).copied().unwrap_or(NONE), frame)?);
+        }
+        Ok(self.stacks.get(&stack).copied().unwrap_or(NONE))
     }
 }

@@ -85,6 +85,8 @@ pub struct Origins {
     /// By the caller's stack and the frame.
     stacks: IndexMap<(u32, u32), Summary, RandomState>,
     origins: IndexSet<Origin, RandomState>,
+    /// Whether any buffer is known to be part of a model.
+    pub has_kinds: bool,
     /// For the files whose short paths are alike. It is made once all frames are there.
     longer_paths: OnceLock<HashMap<u32, String>>,
 }
@@ -101,6 +103,7 @@ impl Origins {
             frames: [(no_frame, Phase::Other)].into_iter().collect(),
             stacks: [((NONE, NONE), Summary::default())].into_iter().collect(),
             origins: [Origin::default()].into_iter().collect(),
+            has_kinds: false,
             longer_paths: OnceLock::new(),
         }
     }
@@ -162,12 +165,8 @@ impl Origins {
         self.texts.bytes()
     }
 
-    /// Gives a frame another function, unless there is such a frame.
-    pub fn rename(&mut self, frame: u32, function: u32) {
-        _ = self.frames.replace_index(frame as usize, Frame { function, ..self.frame(frame) });
-    }
-
     pub fn add(&mut self, origin: Origin) -> Result<u32> {
+        self.has_kinds |= origin.kind != BufferKind::Other;
         numbered(self.origins.insert_full(origin).0, "distinct stacks and tags")
     }
 
@@ -264,15 +263,10 @@ impl Origins {
     pub fn module(&self, origin: u32) -> &str {
         let (summary, kind) = (self.summary_of(origin), self.get(origin).kind);
         let is_activation =
-            kind == BufferKind::Activations || (kind, summary.phase) == (BufferKind::Other, Phase::Forward);
+            if self.has_kinds { kind == BufferKind::Activations } else { summary.phase == Phase::Forward };
         let name = self.text(self.frame(summary.module).function).strip_prefix(MODULE_PREFIX).filter(|_| is_activation);
         let unnumbered = |name| str::rsplit_once(name, '_').filter(|(_, number)| number.parse::<u32>().is_ok());
         name.map_or("", |name| unnumbered(name).map_or(name, |(class, _)| class))
-    }
-
-    /// Whether any buffer is known to be part of a model.
-    pub fn has_kinds(&self) -> bool {
-        self.origins.iter().any(|origin| origin.kind != BufferKind::Other)
     }
 
     pub fn operator(&self, origin: u32) -> &str {

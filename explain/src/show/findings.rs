@@ -5,7 +5,7 @@ use serde::Serialize;
 use crate::analysis::{Cause, DeviceExplanation, Doubt, Failure, Growth, GrowthKind, Keeper, Rounds, Share, Trend};
 use crate::cards::Card;
 use crate::recording::{Format, Keeping, Kind, Lack, UNKNOWN};
-use crate::text::{counted, duration, listed, shown, size, size_rounded_up};
+use crate::text::{counted, duration, listed, roughly, shown, size, size_rounded_up};
 
 const SITES_NAMED: usize = 3;
 const CARDS_NAMED: usize = 3;
@@ -69,10 +69,14 @@ impl DeviceExplanation {
     /// What the peak is made of, where the job was recorded with that. The page has it beside the verdict.
     pub(crate) fn makeup(&self) -> Vec<Finding> {
         let rows = [("Kind", &self.by_kind, usize::MAX), ("Module", &self.by_module, MODULES_NAMED)];
+        let is_large = |share: &Share| share.bytes >= self.peak_requested_bytes / 200;
         let finding = |(heading, shares, most): (_, &Vec<Share>, _)| {
-            let large = shares.iter().filter(|share| share.bytes >= self.peak_requested_bytes / 200).take(most);
+            let large = shares.iter().filter(|share| is_large(share)).take(most);
             let large = Vec::from_iter(large.map(|share| format!("{} {}", shown(&share.name), size(share.bytes))));
-            (!large.is_empty()).then(|| Finding { heading, text: large.join(", ") })
+            shares
+                .iter()
+                .any(|share| share.name != "other" && is_large(share))
+                .then(|| Finding { heading, text: large.join(", ") })
         };
         rows.into_iter().filter_map(finding).collect()
     }
@@ -112,7 +116,7 @@ impl DeviceExplanation {
                 let full = self.full_in.map_or(String::new(), |(steps, seconds, what)| {
                     let time = seconds.map_or(String::new(), |seconds| format!(", or {}", duration(seconds)));
                     let verb = if what == "limit" { "reached" } else { "full" };
-                    format!(" At that rate the {what} is {verb} in about {}{time}.", counted(steps as usize, unit))
+                    format!(" At that rate the {what} is {verb} in about {}{time}.", roughly(steps, unit))
                 });
                 ("Growing", format!("Over {over}, {}.{full}", gains(&self.growing)))
             }

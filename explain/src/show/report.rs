@@ -78,7 +78,9 @@ impl fmt::Display for Section<'_> {
             self.shares(f)?;
         }
         let mut conclusions = device.conclusions(self.format);
-        conclusions.retain(|it| !self.is_bystander || !matches!(it.heading, "Steady" | "Leaks"));
+        let is_idle_talk =
+            |heading| matches!(heading, "Steady" | "Leaks") || device.index < 0 && matches!(heading, "Fits" | "Needs");
+        conclusions.retain(|it| !self.is_bystander || !is_idle_talk(it.heading));
         rows(f, conclusions)
     }
 }

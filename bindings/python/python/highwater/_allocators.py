@@ -3,7 +3,7 @@
 import atexit
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import wraps
 from importlib import import_module
@@ -47,10 +47,21 @@ def add(client: str) -> None:
         # a fork beside another thread, such as the one that gives idle memory back.
         os.register_at_fork(before=_native.client_trim_cpu)
     installed.add(client)
-    if _native.record_is_on():
-        _native.record_on_pool()
-        # The subclass is a library of its own.
+    _native.record_on_pool()
+    # The subclass is a library of its own. The last line of `run` needs a card's peaks even with no recording.
+    if _native.record_is_on() or (is_run and client == "cuda"):
         _native.record_hook_torch(False)
+
+
+def show_limit(within_limit: Callable[[int, int, int], tuple[int, int]]) -> None:
+    """Libraries size themselves from `torch.cuda.mem_get_info`, which asks the driver and not the allocator.
+
+    `within_limit` is given the card's index, and the driver's free and total bytes.
+    """
+    import torch
+
+    ask_driver = torch._C._cudart.cudaMemGetInfo
+    torch._C._cudart.cudaMemGetInfo = lambda device: within_limit(device, *ask_driver(device))
 
 
 def numpy_module(name: str) -> ModuleType:

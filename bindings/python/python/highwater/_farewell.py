@@ -35,6 +35,9 @@ def _pools(recorded_peaks: dict[int, int]) -> list[str]:
         device, stats = pool.device.id, pool.device.memory_stats()
         ordinal = -1 if device == "cpu" else int(device.partition(":")[2])
         in_use, reserved = stats["peak_requested_bytes"], stats["peak_reserved_bytes"]
+        # Those count what the pool leaves to PyTorch's allocator, such as the tensors of graphs.
+        if ordinal >= 0 and any(peaks := _native.record_card_peaks(ordinal)):
+            in_use, reserved = peaks
         if reserved == 0:
             continue
         part = f"{device} peaked at {_size(recorded_peaks.get(ordinal, in_use))} in use and {_size(reserved)} reserved"

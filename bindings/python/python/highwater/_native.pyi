@@ -274,6 +274,7 @@ if sys.platform == "linux":
 if sys.platform == "linux":
     __all__ += [
         "Uncompiled",
+        "record_card_peaks",
         "record_check_output",
         "record_device",
         "record_failure",
@@ -296,6 +297,7 @@ if sys.platform == "linux":
         def __new__(cls, function: Callable[..., object]) -> Self: ...
         def __call__(self, *arguments: object) -> None: ...
 
+    def record_card_peaks(index: int) -> tuple[int, int]: ...
     def record_check_output(path: PathLike[str], is_page: bool) -> None: ...
     def record_device(
         index: int,
@@ -307,7 +309,11 @@ if sys.platform == "linux":
         starts_late: bool = False,
     ) -> None: ...
     def record_failure(
-        index: int, free_bytes: int, limit_bytes: int | None, idle: tuple[int, int, int] | None, is_expandable: bool | None
+        index: int,
+        free_bytes: int,
+        limit_bytes: int | None,
+        idle: tuple[int, int, int] | None,
+        is_expandable: bool | None,
     ) -> None: ...
     def record_find_node_number(node: object, number: int) -> None: ...
     def record_finish(tells: bool) -> dict[str, Any] | None: ...

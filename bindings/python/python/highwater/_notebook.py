@@ -10,7 +10,9 @@ from . import _native
 from ._record import Watch
 from ._records import Error
 
-_FRAME = '<iframe sandbox="allow-scripts" title="highwater" style="width:100%;height:44em;border:0" srcdoc="{}"></iframe>'
+_FRAME = (
+    '<iframe sandbox="allow-scripts" title="highwater" style="width:100%;height:44em;border:0" srcdoc="{}"></iframe>'
+)
 
 # Whether the recording is the notebook's own, and not that of `highwater record` around it.
 _is_own = False

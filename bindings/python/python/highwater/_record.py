@@ -26,7 +26,9 @@ class Watch:
         self.watched: set[str] = set()
         if not _native.record_start(cards, cpu, destination):
             version = ".".join(map(str, sys.version_info[:2]))
-            _native.record_note(f"highwater cannot read the frames of this build of Python {version}, so no line is named.")
+            _native.record_note(
+                f"highwater cannot read the frames of this build of Python {version}, so no line is named."
+            )
         self.describe_cpu(None)
         if _allocators.installed:
             _native.record_on_pool()
@@ -126,6 +128,11 @@ def _limit_cards(torch: Any, limit: int) -> None:  # noqa: ANN401
         torch.cuda.set_per_process_memory_fraction(fraction, index)
         if torch.cuda.current_device() != current:
             torch.cuda._maybe_exchange_device(current)
+
+    def within_limit(index: int, free_bytes: int, total_bytes: int) -> tuple[int, int]:
+        return min(free_bytes, max(0, limit - torch.cuda.memory_reserved(index))), min(total_bytes, limit)
+
+    _allocators.show_limit(within_limit)
 
 
 def _on_failure(index: int, _asked_bytes: int, allowed_bytes: int, free_bytes: int) -> None:

@@ -45,7 +45,7 @@ def install(
     install_subclass()
     if kind == "cuda":
         _prepare_receivers()
-        _show_limit()
+        _allocators.show_limit(_native.client_within_limit)
     _allocators.add(kind)
 
 
@@ -92,18 +92,6 @@ def _check_cuda() -> None:
         name = f"{prefix}NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
         if os.environ.get(name, "0").lower() in ("1", "y", "yes", "t", "true"):
             raise Error(f"NCCL cannot register pages that move: unset {name}, and register a torch.cuda.MemPool")
-
-
-def _show_limit() -> None:
-    """Libraries size themselves from `torch.cuda.mem_get_info`, which asks this function and not the allocator."""
-    import torch
-
-    ask_driver = torch._C._cudart.cudaMemGetInfo
-
-    def within_limit(device: int) -> tuple[int, int]:
-        return _native.client_within_limit(device, *ask_driver(device))
-
-    torch._C._cudart.cudaMemGetInfo = within_limit
 
 
 def _prepare_receivers() -> None:

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use highwater::explain::Keeping;
-use highwater::explain::recorder::BufferKind;
+use highwater::explain::recorder::{BufferKind, Labels};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
@@ -148,11 +148,11 @@ fn count(py: Python<'_>, occasion: Occasion, deadline: Instant, files: &mut FxHa
         }
     }
     // Nothing of Python's is touched or dropped under the recorder's lock, since that may free a tensor.
-    let mut names = FxHashMap::default();
+    let (mut names, key) = (FxHashMap::default(), |way| walk.container(way).map_or((way, ""), |way| (way, "[…]")));
     for way in buffers.values().map(|found| found.way).chain(nodes.values().map(|&(way, _)| way)) {
-        names.entry(walk.like(way)).or_insert_with(|| match walk.spell(way) {
-            (path, "") => path,
-            (path, place) => format!("{path} in {place}"),
+        names.entry(key(way)).or_insert_with_key(|&(way, items)| match walk.spell(way) {
+            (path, "") => path + items,
+            (path, place) => format!("{path}{items} in {place}"),
         });
     }
     let module = |(module, way): &(Object<'_>, _)| {
@@ -165,7 +165,7 @@ fn count(py: Python<'_>, occasion: Occasion, deadline: Instant, files: &mut FxHa
     with_state(|State { recorder, stacks, .. }| {
         modules.iter().for_each(|(identity, name)| stacks.name_module(recorder, *identity, name));
         let keepers = FxHashMap::from_iter(names.iter().map(|(way, name)| (way, recorder.text(name))));
-        let keeper = |way| keepers.get(&walk.like(way)).copied().unwrap_or(0);
+        let keeper = |way| keepers.get(&key(way)).copied().unwrap_or(0);
         for (&(device, address), found) in &buffers {
             let Some((bytes, labels)) = recorder.buffer(device, address) else { continue };
             let is_small = found.window.bytes < bytes / SMALL_VIEW_DIVISOR && found.kind == BufferKind::Other;
@@ -178,11 +178,14 @@ fn count(py: Python<'_>, occasion: Occasion, deadline: Instant, files: &mut FxHa
             for (_, node, labels) in
                 journal.live_labels().filter(|(address, ..)| !buffers.contains_key(&(device, *address)))
             {
+                // Where the walk was cut short, a variable may have it after all.
+                let node = node.filter(|_| walk.is_whole || labels.kind == BufferKind::Activations);
                 match node.and_then(|node| nodes.get(&node)) {
                     Some(&(way, keeping)) => (labels.keeper, labels.keeping) = (keeper(way), keeping),
-                    // A library made it during a pass and has it still, as cuBLAS does its workspace.
-                    None if is_between_passes && labels.kind == BufferKind::Activations => {
-                        labels.kind = BufferKind::Other
+                    // Only a library has it, as cuBLAS has the workspace that it made during the first pass.
+                    None if is_between_passes => {
+                        let kind = if labels.kind == BufferKind::Activations { BufferKind::Other } else { labels.kind };
+                        *labels = Labels { stack: labels.stack, tag: labels.tag, kind, ..Labels::default() };
                     }
                     None => {}
                 }

@@ -1,26 +1,12 @@
 //! What the hooks tell the recorder. These run inside a client's allocator, and take no lock but the recorder's.
 
 use highwater::explain::recorder::{CPU, Labels, Refusal};
-mod tags {
-    pub fn current_number() -> u32 {
-        0
-    }
-    pub fn name(_: u32) -> String {
-        String::new()
-    }
-}
+use highwater_clients::tags;
 
 use super::stacks::Caller;
+use super::totals::Totals;
 use super::{State, census, signal, with_state};
 use crate::clients::frames;
-
-/// An allocator's, after an event.
-pub struct Totals {
-    pub allocated: u64,
-    pub reserved: u64,
-    /// Whether they are of our subclass, and not of PyTorch's allocator.
-    pub is_pools: bool,
-}
 
 #[inline]
 fn with_caller(work: impl FnOnce(&mut State, &Caller<'_>)) {
@@ -50,19 +36,6 @@ impl State {
         };
         (Labels { tag, ..labels }, node)
     }
-
-    /// Our subclass passes some allocations on, and counts in its totals what PyTorch's allocator holds for those.
-    fn reserved_bytes(&mut self, index: i64, totals: &Totals) -> u64 {
-        if self.recorder.is_pytorchs {
-            return totals.reserved;
-        }
-        let (pools, theirs) = self.reserved.entry(index).or_default();
-        match totals.is_pools {
-            true => *pools = totals.reserved.saturating_sub(*theirs),
-            false => *theirs = totals.reserved,
-        }
-        *pools + *theirs
-    }
 }
 
 #[inline]
@@ -71,10 +44,9 @@ pub fn on_card(index: i64, address: u64, bytes: i64, totals: Totals) {
         if !state.wants_cards {
             return;
         }
-        let reserved_bytes = state.reserved_bytes(index, &totals);
         let journal = state.recorder.journal(index);
         journal.start_from(totals.allocated.saturating_sub_signed(bytes));
-        journal.set_reserved(reserved_bytes);
+        journal.set_reserved(totals.reserved);
         match labels {
             Some((labels, node)) => journal.allocate(address, bytes as u64, labels, node),
             None => _ = journal.free(address, bytes.unsigned_abs()),

@@ -14,6 +14,7 @@ mod scribe;
 mod signal;
 mod stacks;
 mod torch;
+mod totals;
 mod walk;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -30,6 +31,7 @@ use rustc_hash::FxHashMap;
 
 use self::census::{Budget, Occasion};
 pub use self::torch::{record_find_node_number, record_hook_torch};
+pub use self::totals::record_card_peaks;
 use crate::clients::frames::{self, Method};
 pub use crate::clients::record_hook_numpy;
 use crate::exit::call_or_hang;
@@ -47,8 +49,6 @@ struct State {
     wants_cards: bool,
     /// The recorder's text for each of the pools' tags.
     tags: FxHashMap<u32, u32>,
-    /// For each card, what our pool holds and what PyTorch's allocator does beside it.
-    reserved: FxHashMap<i64, (u64, u64)>,
     budget: Budget,
     /// When the first failure came of which the log has not been told.
     failed_at: Option<Instant>,
@@ -133,7 +133,6 @@ pub fn record_start(
         stacks: Default::default(),
         wants_cards: cards,
         tags: Default::default(),
-        reserved: Default::default(),
         budget: Budget::new(),
         failed_at: None,
         is_data_loader_worker: None,

@@ -117,8 +117,11 @@ impl Stacks {
     #[inline]
     pub fn labels(&mut self, recorder: &mut Recorder, caller: &Caller<'_>) -> (Labels, Option<u32>) {
         let known = self.find(recorder, caller);
-        let node = LAST_MADE.get().filter(|&(_, stack)| stack == known.stack).map(|(number, _)| number);
-        let is_activation = (known.is_in_module || node.is_some()) && !known.is_in_wrapper;
+        let last = LAST_MADE.get().filter(|_| caller.running.is_none() || known.is_in_module);
+        let has_node = last.is_some_and(|(_, stack)| stack == known.stack);
+        // One that needs no gradient, such as a batch, can be saved only by a later node.
+        let node = last.map(|(number, _)| number.wrapping_add(u32::from(!has_node)));
+        let is_activation = (known.is_in_module || has_node) && !known.is_in_wrapper;
         let kind = if is_activation { BufferKind::Activations } else { BufferKind::Other };
         (Labels { stack: known.stack, kind, ..Labels::default() }, node)
     }

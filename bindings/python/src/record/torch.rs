@@ -11,9 +11,10 @@ use highwater::explain::recorder::CPU;
 use pyo3::ffi::PyObject;
 use pyo3::prelude::*;
 
-use super::events::{self, Totals};
+use super::events;
 use super::imports::{self, Hook};
 use super::stacks::{self, Node};
+use super::totals::{self, Totals};
 
 static REPORT: Hook = Hook::new(c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE");
 static REPORT_FAILURE: Hook = Hook::new(c"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE");
@@ -53,7 +54,8 @@ pub struct Heard {
     backward: bool,
 }
 
-/// Hooks the libraries that are loaded. It may be called again when there are more.
+/// Hooks the libraries that are loaded. It may be called again when there are more. With no recording, it only
+/// counts the cards' totals.
 #[pyfunction]
 pub fn record_hook_torch(limits_cpu: bool) -> Heard {
     fn name(path: &str) -> &str {
@@ -68,7 +70,9 @@ pub fn record_hook_torch(limits_cpu: bool) -> Heard {
         let name = name(&library.path);
         // SAFETY: each has the type that its name spells, and passes the call on. The last may fail, as any allocation may.
         unsafe {
-            if name.starts_with("libtorch") {
+            if name.starts_with("libtorch") && !super::is_on() {
+                continue;
+            } else if name.starts_with("libtorch") {
                 DEMANGLE.store(library.function(c"__cxa_demangle"), Ordering::Relaxed);
                 heard.backward |=
                     library.divert([(&NEXT_NODE, next_node as _), (&EVALUATE, evaluate as _)]) == [true; 2];
@@ -78,7 +82,7 @@ pub fn record_hook_torch(limits_cpu: bool) -> Heard {
             let [cards, _] = library.divert([(&REPORT, report), (&REPORT_FAILURE, report_failure as _)]);
             heard.cards |= cards && name != "libc10.so";
             let cpu = [(&CPU_NEW, cpu_new as _), (&CPU_DELETE, cpu_delete as _), (&CPU_FAILURE, cpu_failure as _)];
-            heard.cpu |= library.divert(cpu) == [true; 3];
+            heard.cpu |= super::is_on() && library.divert(cpu) == [true; 3];
             heard.cpu_limit |= limits_cpu && name == "libc10.so" && library.divert([(&MEMALIGN, memalign as _)])[0];
         }
     }
@@ -108,7 +112,12 @@ unsafe extern "C-unwind" fn report<const IS_POOL: bool>(
     device: Device,
 ) {
     if let Some(index) = device.card() {
-        events::on_card(index, address as u64, bytes, Totals { allocated, reserved, is_pools: IS_POOL });
+        events::on_card(
+            index,
+            address as u64,
+            bytes,
+            totals::note(device.index, Totals { allocated, reserved }, IS_POOL),
+        );
     }
     // SAFETY: the same call.
     unsafe {

@@ -490,12 +490,11 @@ impl<'py> Walk<'py> {
         (parts.concat(), place)
     }
 
-    /// The first of the ways that are spelled alike because they are items of one container.
-    pub fn like(&self, way: Way) -> (Way, bool) {
-        match self.ways[way.0 as usize] {
-            (from, Step::Item) => (from, true),
-            _ => (way, false),
-        }
+    /// The way to the innermost container of many items on `way`, if there is one. That is what a leak is put down to.
+    pub fn container(&self, way: Way) -> Option<Way> {
+        let steps =
+            std::iter::successors(Some(way), |way| Some(self.ways[way.0 as usize].0)).take_while(|way| way.0 != 0);
+        steps.map(|way| &self.ways[way.0 as usize]).find(|(_, step)| matches!(step, Step::Item)).map(|&(from, _)| from)
     }
 }
 

@@ -6,23 +6,12 @@ import subprocess
 import sysconfig
 
 import pytest
-from support import needs_pytorch
+from support import TORCHRUN, needs_pytorch
 
 pytestmark = needs_pytorch
 
 SCRIPTS = sysconfig.get_path("scripts")
 RUN = ["highwater", "run", "--device", "cpu", "--limit", "64MiB", "--explain", "page.html"]
-RANKS = [
-    "--nproc-per-node",
-    "2",
-    "--rdzv-backend",
-    "c10d",
-    "--rdzv-endpoint",
-    "127.0.0.1:0",
-    "--local-addr",
-    "127.0.0.1",
-]
-TORCHRUN = ["python", "-m", "torch.distributed.run", *RANKS]
 
 TRAIN = """
 import torch

@@ -25,7 +25,7 @@ impl<'a> Tables<'a> {
     /// and a frame is the names of its place and function, and whose code it is.
     pub fn into_data(self) -> Value {
         let (all, mut names, mut stacks) = (self.all, IndexSet::new(), IndexSet::from([NONE]));
-        let has_kinds = all.has_kinds();
+        let has_kinds = all.has_kinds;
         let mut name = |text: &str| names.insert_full(clipped(text).to_owned()).0;
         let origins = Vec::from_iter(self.origins.into_iter().map(|origin| {
             let holder = match all.site(origin) {
