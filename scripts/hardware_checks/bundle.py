@@ -9,6 +9,8 @@ NAME = "highwater-hardware"
 #: The unpacked bundle. In the repository, this is `scripts/`.
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS, LOADERS, TRACES, MANIFEST = "bin", "loaders", "traces", "manifest.json"
+#: The Python package, and its subclass of PyTorch's allocator.
+PACKAGE, CACHE = "python", "cache"
 
 #: What containers often lack, and Debian's package of each. NVIDIA's Vulkan driver does not start without EGL.
 LOADER_PACKAGES = {
@@ -27,7 +29,7 @@ class Refusal(Exception):
 class Manifest:
     commit: str
     is_optimised: bool
-    #: The release that `replay_peers` was compiled against, if the bundle has that program.
+    #: The release that `replay_peers` and the subclass were compiled against, if the bundle has those.
     pytorch: str | None
 
     def write(self, folder: Path) -> None:

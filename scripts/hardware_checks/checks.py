@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from . import allocators, programs, readings
+from . import allocators, programs, readings, training
 from .machine import Device
 from .trial import Trial
 
@@ -55,6 +55,8 @@ CHECKS = [
     kernel("paged_kernel", "cuda"),
     kernel("paged_kernel", "opencl"),
     *(Check("check", backend, 25, programs.check) for backend in BACKENDS),
+    *(Check(f"train/{job}", "cuda", 25, partial(training.train, job)) for job in training.TOLERANCES),
+    Check("train/largest_batch", "cuda", 35, training.largest_batch),
     *map(recorded, allocators.traces()),
     *map(never_repeating, allocators.NEVER_REPEATING),
     *(Check("bench", backend, 20, programs.bench) for backend in BACKENDS),

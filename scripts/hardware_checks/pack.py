@@ -37,6 +37,7 @@ def pack(output: Path | None, *, is_optimised: bool, with_pytorch: bool) -> None
         programs.mkdir()
         if pytorch:
             call("benchmarks/peers/build", "replay", programs / "replay_peers", PYTHON=sys.executable)
+            add_package(folder, is_optimised)
         for name, path in build(is_optimised).items():
             call("strip", "--strip-all", "-o", programs / name, path)
         commit = call("git", "describe", "--always", "--dirty").strip()
@@ -62,6 +63,21 @@ def build(is_optimised: bool) -> dict[str, str]:
     messages = call(*command, "--release", CUDARC_CUDA_VERSION="13000") if is_optimised else call(*command)
     built = [message for message in map(json.loads, messages.splitlines()) if message.get("executable")]
     return {message["target"]["name"]: message["executable"] for message in built}
+
+
+def add_package(folder: Path, is_optimised: bool) -> None:
+    package = folder / bundle.PACKAGE / "highwater"
+    ignored = shutil.ignore_patterns("__pycache__", "*.so")
+    shutil.copytree(REPOSITORY / "bindings/python/python/highwater", package, ignore=ignored)
+    command = ["cargo", "build", "--locked", "--manifest-path=bindings/python/Cargo.toml"]
+    command += ["--message-format=json-render-diagnostics", *(["--release"] if is_optimised else [])]
+    messages = map(json.loads, call(*command, PYO3_BUILD_EXTENSION_MODULE="1").splitlines())
+    library = next(
+        it["filenames"][0] for it in messages if it.get("target", {}).get("name") == "_native" and "filenames" in it
+    )
+    call("strip", "--strip-all", "-o", package / "_native.abi3.so", library)
+    places = {"PYTHONPATH": str(package.parent), "XDG_CACHE_HOME": str(folder / bundle.CACHE)}
+    call(sys.executable, "-B", "-c", "from highwater import _subclass; _subclass.build('cuda')", **places)
 
 
 def add_loaders(folder: Path) -> None:

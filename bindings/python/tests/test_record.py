@@ -204,7 +204,8 @@ def test_looking_for_keepers_runs_none_of_the_users_code_and_keeps_nothing_alive
         def spy(*_):
             print("ran")
             raise SystemExit(3)
-        hooks = dict.fromkeys("__getattr__ __getattribute__ __iter__ __len__ __repr__ __str__ __bool__ items".split(), spy)
+        names = "__getattr__ __getattribute__ __iter__ __len__ __repr__ __str__ __bool__ items"
+        hooks = dict.fromkeys(names.split(), spy)
         hooks |= dict.fromkeys("__class__ __dict__ base nbytes".split(), property(spy))
         class Meta(type):
             __instancecheck__ = __subclasscheck__ = __getattr__ = spy

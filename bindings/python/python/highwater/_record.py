@@ -116,7 +116,7 @@ def _after_step(optimizer: object, _arguments: object, _keywords: object) -> Non
 
 
 def _limit_cards(torch: Any, limit: int) -> None:  # noqa: ANN401
-    """Through PyTorch's memory fraction. Libraries that size themselves from `mem_get_info` are told what that leaves."""
+    """Through PyTorch's memory fraction."""
     indices = range(torch.cuda.device_count())
     rank = os.environ.get("LOCAL_RANK", "")
     # A context takes hundreds of MiB, which the other ranks' cards cannot spare.

@@ -167,12 +167,18 @@ def test_the_jobs_own_history_and_profiler_work_and_pytorchs_tools_read_our_file
         torch.cuda.memory._record_memory_history()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profiler:
             kept = [torch.empty(1 << 20, device=device) for device in ("cuda", "cpu")]
-        print(sum(it.cpu_memory_usage for it in profiler.key_averages()) >> 20, len(torch.cuda.memory._snapshot()["device_traces"][0]) > 0)
+        history = torch.cuda.memory._snapshot()["device_traces"][0]
+        print(sum(it.cpu_memory_usage for it in profiler.key_averages()) >> 20, len(history) > 0)
         del kept
     """
     assert recorded(source)[0].stdout == "4 True\n"
-    read = "import pickle; from torch.cuda import _memory_viz as viz; it = pickle.load(open('job.pickle', 'rb')); print(len(viz.trace_plot(it)) > 0, viz.trace(it))"
-    assert re.search(r"^True .*4\.0MiB", finish(sys.executable, "-c", read).stdout, re.DOTALL)
+    read = """
+        import pickle
+        from torch.cuda import _memory_viz as viz
+        snapshot = pickle.load(open("job.pickle", "rb"))
+        print(len(viz.trace_plot(snapshot)) > 0, viz.trace(snapshot))
+    """
+    assert re.search(r"^True .*4\.0MiB", finish(sys.executable, write("read.py", read)).stdout, re.DOTALL)
 
 
 def test_a_job_whose_worker_leaks_is_not_steady():
@@ -212,7 +218,9 @@ def test_a_notebook_shows_the_page_under_the_cell_and_names_its_outputs():
     source = """
         from IPython.core.interactiveshell import InteractiveShell
         shell = InteractiveShell.instance()
-        shell.display_pub.publish = lambda data, **_: print(data["text/plain"], data["text/html"][:7], "Flame graph" in data["text/html"])
+        def show(data, **_):
+            print(data["text/plain"], data["text/html"][:7], "Flame graph" in data["text/html"])
+        shell.display_pub.publish = show
         shell.displayhook.write_format_data = lambda *_, **__: None
         def run(cell):
             return shell.run_cell(cell, store_history=True).success
