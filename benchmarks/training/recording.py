@@ -63,7 +63,7 @@ def step_ms(device: str) -> float:
 
 
 def long_job_mib(device: str) -> float:
-    """What the process gains over a job that also leaks one small tensor in twenty, so that the recorder's table fills."""
+    """What the process gains over a job that leaks one small tensor in twenty, which fills the recorder's table."""
     import torch
 
     place, kept = torch.empty(1, device=device).device, []

@@ -12,6 +12,8 @@ pub struct Line {
     pub frame: Frame,
     /// Whose code it is.
     pub role: Role,
+    /// The library's line that allocated for it.
+    pub through: Option<Frame>,
 }
 
 /// How to read the calling thread's stack. These run inside a client's allocator, and must wait for nothing.

@@ -20,27 +20,30 @@ const MAX_LINES: usize = 1 << 18;
 /// Taken only when a thread first meets a line.
 pub(crate) static LINES: Mutex<Lines> = Mutex::new(HashMap::with_hasher(FxBuildHasher));
 
-pub(crate) type Lines = FxHashMap<Frame, &'static Line>;
+pub(crate) type Lines = FxHashMap<(Frame, Option<Frame>), &'static Line>;
 
-/// The one `Line` of a frame, or `None` if there are too many.
-pub fn intern(frame: Frame) -> Option<&'static Line> {
-    let mut lines = lock(&LINES);
+/// The one `Line` of these frames, or `None` if there are too many.
+pub fn intern(frame: Frame, through: Option<Frame>) -> Option<&'static Line> {
+    let (mut lines, key) = (lock(&LINES), (frame, through));
     if lines.len() >= MAX_LINES {
-        return lines.get(&frame).copied();
+        return lines.get(&key).copied();
     }
-    let line = |frame: &Frame| &*Box::leak(Box::new(Line { frame: frame.clone(), role: Role::of(&frame.file) }));
-    Some(lines.entry(frame).or_insert_with_key(line))
+    let line = |(frame, through): &(Frame, Option<Frame>)| {
+        &*Box::leak(Box::new(Line { frame: frame.clone(), role: Role::of(&frame.file), through: through.clone() }))
+    };
+    Some(lines.entry(key).or_insert_with_key(line))
 }
 
 /// The lines that hold most, given the line and bytes of each allocation, as the end of an out-of-memory report.
 pub(crate) fn describe(holdings: impl IntoIterator<Item = (Option<&'static Line>, u64)>) -> String {
-    let mut sums = FxHashMap::<Option<&Frame>, (u64, u64)>::default();
+    let mut sums = FxHashMap::<Option<(&Frame, &Option<Frame>)>, (u64, u64)>::default();
     for (line, bytes) in holdings {
-        let (sum, count) = sums.entry(line.map(|line| &line.frame)).or_default();
+        let (sum, count) = sums.entry(line.map(|line| (&line.frame, &line.through))).or_default();
         (*sum, *count) = (*sum + bytes, *count + 1);
     }
-    let name = |frame: Option<&Frame>| match frame {
-        Some(frame) => format!("{frame} in {}", frame.function),
+    let name = |line: Option<(&Frame, &Option<Frame>)>| match line {
+        Some((frame, None)) => format!("{frame} in {}", frame.function),
+        Some((frame, Some(inner))) => format!("{frame} in {}, through {inner} in {}", frame.function, inner.function),
         None => "no known Python line, as in backward's threads".to_owned(),
     };
     let mut largest: Vec<_> =

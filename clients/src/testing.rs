@@ -31,7 +31,7 @@ pub fn fresh_pool(limit: Option<u64>) -> (MutexGuard<'static, ()>, Pool) {
 
 /// Makes this thread's allocations those of a line of `train.py`.
 pub fn go_to_line(number: u32) {
-    LINE.set(lines::intern(Frame::new("train.py", number, "step")));
+    LINE.set(lines::intern(Frame::new("train.py", number, "step"), None));
 }
 
 pub fn alloc(bytes: u64) -> u64 {

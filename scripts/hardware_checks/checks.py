@@ -34,11 +34,11 @@ def kernel(example: str, backend: str, seconds: int = 5) -> Check:
 
 
 def recorded(trace: Path) -> Check:
-    return Check(f"replay/{trace.stem}", "cuda", 10, partial(allocators.compare, trace, allocators.RECORDED))
+    return Check(f"replay/{trace.stem}", "cuda", 6, partial(allocators.compare, trace, allocators.RECORDED))
 
 
 def never_repeating(name: str) -> Check:
-    return Check(f"job/{name}", "cuda", 12, partial(allocators.generate_and_compare, name), allocators.GENERATOR)
+    return Check(f"job/{name}", "cuda", 9, partial(allocators.generate_and_compare, name), allocators.GENERATOR)
 
 
 # The short ones come first, since the later ones may use the time that they leave.
@@ -54,12 +54,12 @@ CHECKS = [
     kernel("stitched_kernel", "cuda"),
     kernel("paged_kernel", "cuda"),
     kernel("paged_kernel", "opencl"),
-    *(Check("check", backend, 25, programs.check) for backend in BACKENDS),
-    *(Check(f"train/{job}", "cuda", 25, partial(training.train, job)) for job in training.TOLERANCES),
-    Check("train/largest_batch", "cuda", 35, training.largest_batch),
+    *(Check("check", backend, 20, programs.check) for backend in BACKENDS),
+    *(Check(f"train/{job}", "cuda", 18, partial(training.train, job)) for job in training.TOLERANCES),
+    Check("train/largest_batch", "cuda", 22, training.largest_batch),
     *map(recorded, allocators.traces()),
     *map(never_repeating, allocators.NEVER_REPEATING),
-    *(Check("bench", backend, 20, programs.bench) for backend in BACKENDS),
+    *(Check("bench", backend, 15, programs.bench) for backend in BACKENDS),
     # Last, since filling a card is the likeliest way to upset its driver.
     *(Check("suite", backend, 20, programs.suite) for backend in BACKENDS),
 ]

@@ -20,6 +20,8 @@ TOLERANCES = {"transformer": 1e-4, "graphs": 1e-4, "convolutions": 2e-2}
 def run_job(trial: Trial, device: Device, job: str, *verb: str, expands: bool = False) -> dict[str, Any]:
     if absence := why_no_peers(trial.machine):
         raise Skipped(absence)
+    if sys.version_info < (3, 11):  # noqa: UP036
+        raise Skipped("highwater's package needs Python 3.11")
     settings = dict.fromkeys(["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"], f"expandable_segments:{expands}")
     # The bundle has the subclass compiled, since the machine may have no compiler.
     settings |= {"PYTHONPATH": str(bundle.ROOT / bundle.PACKAGE), "XDG_CACHE_HOME": str(bundle.ROOT / bundle.CACHE)}

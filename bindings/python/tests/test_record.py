@@ -280,6 +280,20 @@ def test_lines_are_pythons_own_also_while_a_debugger_changes_the_code():
     assert holders(device) == json.loads(done.stdout)
 
 
+def test_the_object_whose_method_allocates_is_known():
+    source = """
+        import highwater, numpy
+        class Layer:
+            def __call__(self, mib):
+                return numpy.ones(mib << 20, "uint8")
+        class Head(Layer):
+            pass
+        highwater._native.record_module_calls(Layer.__call__.__code__)
+        kept = [layer(mib) for layer, mib in [(Layer(), 2), (Head(), 3)]]
+    """
+    assert [(it["name"], it["bytes"] >> 20) for it in recorded(source)[1]["by_module"]] == [("Head", 3), ("Layer", 2)]
+
+
 def test_threads_that_allocate_until_the_end_are_all_counted():
     source = """
         import threading, numpy

@@ -247,3 +247,11 @@ def test_the_pool_can_be_told_to_use_blocks():
 
 def test_a_script_without_pytorch_is_told_that_cuda_pooled_nothing():
     assert "--device cpu" in finish(HIGHWATER, "run", "--device", "cuda", write("job.py", ALLOCATE)).stderr
+
+
+def test_the_error_names_the_line_that_the_report_does():
+    write("site-packages/loader.py", "import numpy\ndef load():\n    return numpy.ones(8 << 20, 'uint8')")
+    script = write("job.py", "import loader\nkept = loader.load()\nloader.load()")
+    log = finish(*RUN, "--limit", "12MiB", "-o", "job.html", script, status=1, PYTHONPATH="site-packages").stderr
+    assert re.search(r"held by \S*job.py:2 in <module>, through \S*loader.py:3 in load: 8.0 MiB", log)
+    assert re.search(r"Peak +8.0 MiB +\d+% +\S*job.py:2 in <module>", log)

@@ -42,10 +42,14 @@ impl fmt::Display for Explanation {
     }
 }
 
-/// A path stays whole, so that a terminal can link it.
+/// A path stays whole, so that a terminal can link it, and a figure stays with its unit.
 fn wrapped(text: &str, first: &str, later: &str) -> String {
     let options = textwrap::Options::new(WIDTH).break_words(false).word_splitter(textwrap::WordSplitter::NoHyphenation);
-    textwrap::fill(text, options.initial_indent(first).subsequent_indent(later))
+    // A text has no control character of its own.
+    let bound = ["KiB", "MiB", "GiB", "TiB"]
+        .iter()
+        .fold(text.to_owned(), |text, unit| text.replace(&format!(" {unit}"), &format!("\0{unit}")));
+    textwrap::fill(&bound, options.initial_indent(first).subsequent_indent(later)).replace('\0', " ")
 }
 
 fn paragraph(f: &mut Formatter<'_>, heading: &str, text: &str) -> fmt::Result {

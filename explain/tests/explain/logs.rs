@@ -224,7 +224,7 @@ fn advice_follows_the_part_of_the_step_that_failed() {
     let unsaid = ["before the recording", "(unknown)", "1 buffer", "died early"];
     assert_says(
         &sample(),
-        &["2.0 GiB at job/net.py:40", "inference_mode", "at least 15.0 GiB", "_dump_snapshot", "rounded"],
+        &["2.0 GiB at job/net.py:40", "inference_mode", "at least 15.0 GiB", "record -o", "rounded"],
         &unsaid,
     );
     assert_says(&sample().replace("in forward", "in backward"), &["in the backward pass"], &["inference_mode"]);

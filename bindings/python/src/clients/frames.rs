@@ -138,15 +138,20 @@ pub fn forget_parents_threads() {
     READERS.iter().for_each(|readers| readers.0.store(0, Ordering::Relaxed));
 }
 
-/// The line that [`Role`] puts an allocation down to.
+/// The line that [`Role`] puts an allocation down to, with the library's line that allocated for it.
 #[inline]
 pub fn users_line() -> Option<&'static Line> {
-    let mut found: Option<&'static Line> = None;
+    let (mut found, mut library): (Option<&'static Line>, _) = (None, None);
     each_line(|line| {
-        found = found.filter(|inner| inner.role >= line.role).or(Some(line));
+        if found.is_none_or(|inner| inner.role < line.role) {
+            library = found.replace(line).filter(|inner| inner.role == Role::Library);
+        }
         line.role < Role::User
     });
-    found
+    let (Some(own), Some(library)) = (found, library) else { return found };
+    let [a, b] = [own, library].map(|line| std::ptr::from_ref(line).addr() as u64);
+    let both = || lines::intern(own.frame.clone(), Some(library.frame.clone()));
+    CACHE.try_with(|cache| *cache.borrow_mut().entry((a, b)).or_insert_with(both)).ok()?
 }
 
 pub fn stack() -> Option<CallStack> {
@@ -171,7 +176,7 @@ fn each_line(visit: impl FnMut(&'static Line) -> bool) {
             if cache.len() >= MAX_CACHED_PLACES {
                 cache.clear();
             }
-            *cache.entry(place).or_insert(lines::intern(call.frame()))
+            *cache.entry(place).or_insert(lines::intern(call.frame(), None))
         };
         read(|calls| calls.filter_map(line).all(visit))
     });

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import pytest
@@ -14,7 +15,10 @@ VERBS = pytest.mark.parametrize("verb", ["record", "run"])
 
 def recorded(source, *options, verb="record", status=0, **variables):
     command = [*HIGHWATER, verb, *options, "-o", "job.pickle", write("job.py", source)]
-    return finish(*command, status=status, **one_card() | variables), explained("job.pickle")["devices"][0]
+    done = finish(*command, status=status, **one_card() | variables)
+    has_pool = tuple(map(int, version("torch").split(".")[:2])) >= (2, 11)
+    assert ("are only recorded" in done.stderr) == (verb == "run" and not has_pool), done.stderr
+    return done, explained("job.pickle")["devices"][0]
 
 
 def line_of(site):

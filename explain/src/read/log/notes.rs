@@ -69,11 +69,10 @@ pub fn of(found: &Found, origins: &mut Origins) -> Result<Vec<String>> {
     let has_summary = found.devices.values().any(|device| device.summary.is_some());
     let is_card = messages().any(|message| !matches!(message.kind, Kind::Cpu | Kind::Other));
     if is_card || has_summary || bare.is_some_and(|bare| bare.message == Bare::Allocator) {
-        let since = if messages().any(|message| message.is_old) { " (in PyTorch 2.1 or later)" } else { "" };
+        let since = if messages().any(|message| message.is_old) { ", on PyTorch 2.4 or later" } else { "" };
         notes.push(format!(
-            "A log does not show what holds the memory, or whether it leaks. To see that, call \
-             torch.cuda.memory._record_memory_history(){since} before the model is loaded, and \
-             torch.cuda.memory._dump_snapshot(\"oom.pickle\") in a finally clause. Then explain oom.pickle."
+            "A log does not show what holds the memory, or whether it leaks. To see that, run the job again as \
+             `highwater record -o oom.html train.py`{since}."
         ));
     }
     if notes.is_empty() {

@@ -9,7 +9,7 @@ function update(changes) {
   put("moment", `${size(total(live))} live`, view.end > view.start && ` at ${name}${view.describe(position)}`);
   const summary = view.refusal && `The stack of the failed request of ${size(view.refusal.bytes)}`;
   put("request", summary && view.origins[view.refusal.origin][0] && stackDetails("request", view.refusal.origin, summary, false));
-  byId("calls").hidden = !view.hasFrames || !live.length;
+  byId("calls").hidden = !view.hasFrames || !live.length || view.is_logged;
   if (view.end > view.start) drawTimeline();
   drawHolders(live);
   if (view.hasFrames) drawFlame(live);
@@ -50,7 +50,7 @@ function show(view) {
   byId("unfold").parentNode.hidden = !view.hasFrames || !view.origins.some((_, origin) => view.framesOf(origin).some((frame) => frame.isFolded));
   byId("to-failure").hidden = !failureOf(view);
   byId("history").hidden = view.end === view.start;
-  byId("live").hidden = !view.count;
+  byId("live").hidden = !view.count || view.is_logged;
   const position = view.replay?.stop ?? view.peak;
   update({ view, grouping, position, from: view.start, to: view.end, chosen: null, drill: null, rows: FIRST_ROWS, opened: new Map() });
 }

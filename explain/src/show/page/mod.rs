@@ -56,6 +56,8 @@ struct View {
     title: String,
     headline: String,
     has_failed: bool,
+    /// A log has only the sum of the live buffers.
+    is_logged: bool,
     figures: Vec<(&'static str, String)>,
     findings: Vec<Finding>,
     /// These and all other moments are positions, as in a [`Track`].
@@ -125,11 +127,16 @@ impl Recording {
     }
 
     fn view(&self, track: &Track, device: &DeviceExplanation, tables: &mut Tables<'_>) -> View {
-        let (kept, mut last) = (largest_buffers(track), 0);
+        let (kept, mut last, at) = (largest_buffers(track), 0, |position| spread(track, position));
         let buffers = kept.iter().flat_map(|buffer| {
-            let life = if buffer.to == Buffer::NEVER { 0 } else { buffer.to - buffer.from };
-            let gap = buffer.from - std::mem::replace(&mut last, buffer.from);
-            [gap.into(), life.into(), tables.origin(buffer.origin) as u64, buffer.bytes]
+            let from = at(buffer.from as usize);
+            let life = if buffer.to == Buffer::NEVER { 0 } else { at(buffer.to as usize) - from };
+            [
+                (from - std::mem::replace(&mut last, from)) as u64,
+                life as u64,
+                tables.origin(buffer.origin) as u64,
+                buffer.bytes,
+            ]
         });
         let buffers = buffers.collect();
         let lines = (1..).zip(track.lines.iter().copied());
@@ -145,16 +152,18 @@ impl Recording {
                 .flatten()
                 .collect(),
             start: track.earlier_count,
-            end: track.events.len(),
-            peak: track.peak_position,
-            steps: device.step_bounds.clone(),
+            end: at(track.events.len()),
+            peak: at(track.peak_position),
+            steps: device.step_bounds.iter().copied().map(at).collect(),
             step_numbers: if device.step_bounds == track.step_marks { track.step_numbers.clone() } else { Vec::new() },
-            thinned: track.thinned,
+            thinned: track.thinned.map(|(position, events)| (at(position), events)),
+            is_logged: device.is_logged,
             times: times(track),
             counts: kept.iter().map(|buffer| buffer.count).enumerate().filter(|&(_, count)| count > 1).collect(),
-            refusal: (track.last_refusal)
-                .map(|it| json!({ "position": it.position, "bytes": it.bytes, "origin": tables.origin(it.origin) })),
-            curves: Vec::from_iter(curve(allocator, "recorded", &track.reserved, track.events.len())),
+            refusal: (track.last_refusal).map(
+                |it| json!({ "position": at(it.position), "bytes": it.bytes, "origin": tables.origin(it.origin) }),
+            ),
+            curves: Vec::from_iter(curve(track, allocator, "recorded", &track.reserved, track.events.len())),
             replay: None,
             lines: lines.filter(|&(position, line)| position == 1 || track.lines[position - 2] + 1 != line).collect(),
             omitted: track.buffers.len() - kept.len(),
@@ -170,8 +179,8 @@ impl Replayed {
         let died_at = track.last_refusal.filter(|_| track.has_died).map_or(usize::MAX, |it| it.position);
         let position = |steps: usize| steps - steps.saturating_sub(died_at).min(2);
         let reserved = Vec::from_iter(self.reserved.iter().map(|&(steps, bytes)| (position(steps), bytes)));
-        view.curves.extend(curve("reserved by highwater's pool", "pool", &reserved, position(self.steps)));
-        let stop = self.failure.as_ref().map(|_| position(self.steps));
+        view.curves.extend(curve(track, "reserved by highwater's pool", "pool", &reserved, position(self.steps)));
+        let stop = self.failure.as_ref().map(|_| spread(track, position(self.steps)));
         let rooms = [Some("limit").zip(self.limit_bytes), Some("device").zip(self.total_bytes)];
         let room = rooms.into_iter().flatten().min_by_key(|&(_, bytes)| bytes);
         view.replay = Some(json!({ "room": room, "stop": stop }));
@@ -202,18 +211,29 @@ fn figures(device: &DeviceExplanation) -> Vec<(&'static str, String)> {
     known.map(|(name, bytes)| (name, format!("{}{}", bound(name), size(bytes)))).collect()
 }
 
+/// A position on the page. A recorder keeps few of a long job's early events, and they would be squeezed out of sight.
+fn spread(track: &Track, position: usize) -> usize {
+    let Some((until, events)) = track.thinned else { return position };
+    let (start, recent) = (track.earlier_count.min(until), (track.events.len() - until).min(MAX_CURVE_POINTS));
+    let width = (events as usize).min(2 * recent) / (until - start).max(1);
+    position + (position.clamp(start, until) - start) * width.saturating_sub(1)
+}
+
 fn times(track: &Track) -> Vec<(usize, f64)> {
     let sampled = track.times.iter().step_by(track.times.len().div_ceil(MAX_CURVE_POINTS).max(1));
     sampled
-        .map(|&(position, time)| (position, (time.saturating_sub(track.times[0].1) / 1000) as f64 / 1000.0))
+        .map(|&(position, time)| {
+            (spread(track, position), (time.saturating_sub(track.times[0].1) / 1000) as f64 / 1000.0)
+        })
         .collect()
 }
 
 /// A line over the timeline, from the position at which it takes each value. Thinning keeps the highest.
-fn curve(name: &str, style: &str, points: &[(usize, u64)], end: usize) -> Option<Value> {
+fn curve(track: &Track, name: &str, style: &str, points: &[(usize, u64)], end: usize) -> Option<Value> {
     let stretches = points.chunks(points.len().div_ceil(MAX_CURVE_POINTS).max(1));
-    let points = Vec::from_iter(stretches.filter_map(|all| Some((all[0].0, all.iter().map(|it| it.1).max()?))));
-    (!points.is_empty()).then(|| json!({ "name": name, "style": style, "points": points, "end": end }))
+    let points =
+        Vec::from_iter(stretches.filter_map(|all| Some((spread(track, all[0].0), all.iter().map(|it| it.1).max()?))));
+    (!points.is_empty()).then(|| json!({ "name": name, "style": style, "points": points, "end": spread(track, end) }))
 }
 
 /// In order. Past the limit, those that are live at the peak or the failure, and then those that cover most of the chart.
