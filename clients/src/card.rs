@@ -43,7 +43,6 @@ pub(crate) struct Card {
     /// What the native allocator holds, and what the pool's limit leaves room for.
     native_bytes: AtomicU64,
     settled_bytes: AtomicU64,
-    is_settling: AtomicBool,
     /// Whether anything has ever been entered in `rarities`.
     has_rarities: AtomicBool,
     rarities: Mutex<Rarities>,
@@ -73,7 +72,6 @@ impl Card {
             has_started: false.into(),
             native_bytes: 0.into(),
             settled_bytes: 0.into(),
-            is_settling: false.into(),
             has_rarities: false.into(),
             rarities: Mutex::default(),
         }));
@@ -194,19 +192,22 @@ impl Card {
     /// limit may wait for streams.
     #[inline]
     pub fn settle(&self) {
-        while self.native_bytes.load(Ordering::SeqCst) != self.settled_bytes.load(Ordering::Relaxed) {
-            let Some(_pass) = self.graphs.pass() else { return };
-            // The thread that is at it looks again afterwards.
-            if self.is_settling.swap(true, Ordering::SeqCst) {
+        if self.native_bytes.load(Ordering::SeqCst) != self.settled_bytes.load(Ordering::SeqCst) {
+            self.settle_slowly();
+        }
+    }
+
+    /// Each thread does this for itself, since it must not grow the pool under the old limit while another is at it.
+    #[cold]
+    fn settle_slowly(&self) {
+        let Some(_pass) = self.graphs.pass().filter(|_| self.start().is_ok()) else { return };
+        loop {
+            let bytes = self.native_bytes.load(Ordering::SeqCst);
+            if pools::set_outside(self.ordinal, || self.native_bytes.load(Ordering::SeqCst)).is_err() {
                 return;
             }
-            let bytes = self.native_bytes.load(Ordering::SeqCst);
-            let is_settled = self.start().and_then(|()| pools::set_outside(self.ordinal, bytes)).is_ok();
-            if is_settled {
-                self.settled_bytes.store(bytes, Ordering::Relaxed);
-            }
-            self.is_settling.store(false, Ordering::SeqCst);
-            if !is_settled {
+            self.settled_bytes.store(bytes, Ordering::SeqCst);
+            if self.native_bytes.load(Ordering::SeqCst) == bytes {
                 return;
             }
         }

@@ -332,9 +332,12 @@ pub fn within_limit(ordinal: c_int, free_bytes: u64, total_bytes: u64) -> Result
     })
 }
 
-pub(crate) fn set_outside(ordinal: c_int, bytes: u64) -> Result<()> {
-    let register = |member: &mut Member| (bytes, member.pool.device().register_external(MemoryKind::Device, bytes));
-    with_member(ordinal, |member| member.outside = Some(register(member)))?;
+/// The figure is read under the lock, so that no thread replaces a newer one.
+pub(crate) fn set_outside(ordinal: c_int, read_bytes: impl FnOnce() -> u64) -> Result<()> {
+    with_member(ordinal, |member| {
+        let bytes = read_bytes();
+        member.outside = Some((bytes, member.pool.device().register_external(MemoryKind::Device, bytes)));
+    })?;
     approach_limit(ordinal)
 }
 
@@ -413,9 +416,9 @@ mod tests {
     #[test]
     fn memory_outside_the_pool_counts_against_the_limit() {
         let _pool = fresh_pool(Some(20 * MIB));
-        set_outside(CPU, 12 * MIB).unwrap();
+        set_outside(CPU, || 12 * MIB).unwrap();
         assert_eq!((fits(8 * MIB), fits(10 * MIB)), (true, false));
-        set_outside(CPU, 0).unwrap();
+        set_outside(CPU, || 0).unwrap();
         assert!(fits(20 * MIB));
     }
 
@@ -423,7 +426,7 @@ mod tests {
     fn a_card_seems_to_end_at_the_limit_but_not_at_the_fraction() {
         let _pool = fresh_pool(Some(20 * MIB));
         let kept = alloc(6 * MIB);
-        set_outside(CPU, 4 * MIB).unwrap();
+        set_outside(CPU, || 4 * MIB).unwrap();
         assert_eq!(within_limit(CPU, 90 * MIB, 100 * MIB).unwrap(), (10 * MIB, 20 * MIB));
         assert_eq!(within_limit(CPU, 3 * MIB, 100 * MIB).unwrap(), (3 * MIB, 20 * MIB));
         set_limit(CPU, None).unwrap();

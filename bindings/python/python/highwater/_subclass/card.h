@@ -183,6 +183,8 @@ class Card {
     auto reading = native->getDeviceStats(index_);
     {
       std::lock_guard lock(mutex_);
+      // The pool may have given back what the native allocator has since taken.
+      if (size_t(reading.reserved_bytes[0].current) > stats_.native_bytes()) refresh();
       stats_.absorb(reading);
       api->note_native_bytes(device, stats_.native_bytes());
     }
