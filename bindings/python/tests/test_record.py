@@ -234,6 +234,43 @@ def test_looking_for_keepers_runs_none_of_the_users_code_and_keeps_nothing_alive
     assert keepers[:2] == [("box.inner[…][…] in job.py", 16), ("local in hold() of job.py", 8)]
 
 
+def test_a_signal_that_arrives_while_keepers_are_sought_reaches_the_job():
+    source = """
+        import signal, time, numpy
+        batch, data = {"x": numpy.ones(1 << 20)}, [[index] for index in range(300_000)]
+        signal.signal(signal.SIGALRM, lambda *_: exit(7))
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        try:
+            numpy.ones(1 << 30, "uint8")
+        except MemoryError:
+            for _ in range(500):
+                time.sleep(0.01)
+    """
+    recorded(source, "--limit", "64MiB", status=7)
+
+
+def test_nothing_runs_after_sigterm():
+    source = "import os, numpy; kept = numpy.ones(8); os.kill(os.getpid(), 15); print('on', flush=True); os._exit(0)"
+    assert recorded(source, status=-signal.SIGTERM)[0].stdout == ""
+
+
+def test_a_long_chain_is_named_by_its_start_and_a_long_queue_is_not_copied():
+    source = """
+        import collections, itertools, resource, types, numpy
+        queue, link = collections.deque(itertools.repeat(None, 20_000_000)), None
+        for _ in range(5000):
+            link = types.SimpleNamespace(parent=link, array=numpy.ones(1000))
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        try:
+            numpy.ones(1 << 30, "uint8")
+        except MemoryError:
+            print([resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before >> 10 for _ in range(1000)][-1])
+    """
+    done, device = recorded(source, "--limit", "64MiB")
+    assert int(done.stdout) < 100
+    assert device["failure"]["keepers"][0]["name"] == "link" + ".parent" * 11 + "… in job.py"
+
+
 def test_a_huge_data_set_does_not_hide_a_keeper():
     source = """
         import numpy

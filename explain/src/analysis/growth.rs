@@ -86,14 +86,15 @@ struct Level {
 #[derive(Clone, Copy, Default)]
 struct Times {
     count: usize,
+    first: usize,
     last: usize,
     longest_wait: usize,
 }
 
 impl Times {
     fn note(&mut self, step: usize) {
-        *self =
-            Self { count: self.count + 1, last: step, longest_wait: self.longest_wait.max(step - self.last.max(1)) };
+        let (first, longest_wait) = (if self.count == 0 { step } else { self.first }, step - self.last.max(1));
+        *self = Self { count: self.count + 1, first, last: step, longest_wait: self.longest_wait.max(longest_wait) };
     }
 
     /// Whether it is too soon after the last time to say that it has stopped.
@@ -181,6 +182,14 @@ impl Series {
         self.highest.bytes.saturating_sub(self.second.bytes)
     }
 
+    /// Those over which it made its gain: all after the warm-up, unless it began well into the job.
+    fn gaining_steps(&self) -> f64 {
+        let all = (self.step - 3).max(1) as f64;
+        let Times { count, first, last, .. } = if self.rises.last > 2 { self.rises } else { self.enlargements };
+        let own = ((last - first) * count) as f64 / (count.max(2) - 1) as f64;
+        if count >= LEAST_RISES && own < all * 0.75 { own } else { all }
+    }
+
     /// Whether it may be gaining buffers, and not only bytes.
     fn piles_up(&self, phase: Phase) -> bool {
         // Where gradients are accumulated, the optimizer makes its state some steps in.
@@ -243,7 +252,7 @@ pub fn find(origins: &Origins, track: &Track, bounds: &[usize]) -> Gains {
         let bytes = if outlook == Outlook::Bounded { series.most_bytes } else { series.gain() };
         sum.bytes = sum.bytes.saturating_add(bytes);
         sum.bytes_per_step =
-            sum.bytes_per_step.saturating_add((series.gain() as f64 / (series.step - 3).max(1) as f64 / stride) as u64);
+            sum.bytes_per_step.saturating_add((series.gain() as f64 / series.gaining_steps() / stride) as u64);
         sum.piles_up |= series.piles_up(phase) || outlook == Outlook::Bounded;
         sum.buffers += series.highest.count - series.second.count;
         sum.largest = sum.largest.max((series.gain(), origin));

@@ -118,7 +118,12 @@ impl DeviceExplanation {
                     let verb = if what == "limit" { "reached" } else { "full" };
                     format!(" At that rate the {what} is {verb} in about {}{time}.", roughly(steps, unit))
                 });
-                ("Growing", format!("Over {over}, {}.{full}", gains(&self.growing)))
+                // A leak may begin late in a job.
+                let gaining = self.growing.first().and_then(|it| it.bytes.checked_div(it.bytes_per_step));
+                let is_late = |&gaining: &u64| self.steps.is_some_and(|steps| steps > 20 && gaining < steps as u64 / 2);
+                let last =
+                    gaining.filter(is_late).map_or(String::new(), |gaining| format!("about the last {gaining} of "));
+                ("Growing", format!("Over {last}{over}, {}.{full}", gains(&self.growing)))
             }
             _ if let Some(Doubt::Resident(bytes)) = self.doubt => {
                 let outside = "outside the recorded buffers, as a data loader's worker or another library's malloc can";

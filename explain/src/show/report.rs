@@ -3,7 +3,7 @@
 use std::fmt::{self, Formatter};
 
 use super::findings::Finding;
-use crate::analysis::{DeviceExplanation, Explanation, Holder, Share};
+use crate::analysis::{DeviceExplanation, Explanation, Failure, Holder, Share};
 use crate::recording::{EARLIER, Format, Lack, UNKNOWN};
 use crate::text::{counted, percent, shown, size};
 
@@ -78,7 +78,8 @@ impl fmt::Display for Section<'_> {
             self.holders(f)?;
         }
         if !self.is_bystander {
-            rows(f, device.makeup())?;
+            let of_peak = |it: Finding| Finding { text: format!("{}{}", self.moment(), it.text), ..it };
+            rows(f, device.makeup().into_iter().map(of_peak).collect())?;
             self.shares(f)?;
         }
         let mut conclusions = device.conclusions(self.format);
@@ -90,13 +91,20 @@ impl fmt::Display for Section<'_> {
 }
 
 impl Section<'_> {
-    /// Those of the failure, unless they are much the same as the peak's.
+    /// The failure whose holders are shown, unless they are much the same as the peak's.
+    fn shown_failure(&self) -> Option<&Failure> {
+        self.device.fatal_failure().filter(|failure| failure.live_bytes < self.device.peak_requested_bytes / 10 * 9)
+    }
+
+    /// For rows that split the peak.
+    fn moment(&self) -> &'static str {
+        if self.shown_failure().is_some() { "At the peak: " } else { "" }
+    }
+
     fn holders(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let peak = self.device.peak_requested_bytes;
-        let (heading, holders, whole) = match &self.device.failure {
-            Some(failure) if failure.is_final && failure.live_bytes < peak / 10 * 9 => {
-                ("Then", &failure.holders, failure.live_bytes)
-            }
+        let (heading, holders, whole) = match self.shown_failure() {
+            Some(failure) => ("Then", &failure.holders, failure.live_bytes),
             _ => ("Peak", &self.device.holders, peak),
         };
         let rows = if self.is_bystander { BYSTANDER_ROWS } else { ROWS };
@@ -146,7 +154,7 @@ impl Section<'_> {
             if shares.clone().any(|share| is_new(&share)) {
                 let shares: Vec<_> =
                     shares.map(|share| format!("{} {}", shown(&share.name), size(share.bytes))).collect();
-                paragraph(f, heading, &shares.join(", "))?;
+                paragraph(f, heading, &format!("{}{}", self.moment(), shares.join(", ")))?;
             }
         }
         Ok(())

@@ -218,3 +218,10 @@ fn a_batch_far_larger_than_the_others_is_pointed_out() {
     assert!(advice(400 * MIB).contains("in earlier steps"), "{}", advice(400 * MIB));
     assert!(!advice(20 * MIB).contains("in earlier steps"));
 }
+
+#[test]
+fn a_leak_that_begins_late_has_its_own_rate() {
+    let job = train(60, |job, step| _ = (step >= 50).then(|| job.alloc(64 * MIB, "train.py:10:main")));
+    assert_eq!(growing(&job), [("train.py:10".to_owned(), 64 * MIB)]);
+    assert!(explain(&job.pickle()).to_string().contains("Over about the last 10 of 60 steps"));
+}

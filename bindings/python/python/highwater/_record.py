@@ -138,7 +138,8 @@ def _limit_cards(torch: Any, limit: int) -> None:  # noqa: ANN401
 def _on_failure(index: int, _asked_bytes: int, allowed_bytes: int, free_bytes: int) -> None:
     """PyTorch calls it with no lock held, just before it raises its error."""
     torch, idle, is_expandable, limit = sys.modules["torch"], None, None, None
-    with suppress(Exception):
+    # Any other error is from one of the job's own handlers of signals.
+    with suppress(RuntimeError, LookupError, TypeError, AttributeError):
         # It gives the card's total unless a fraction or a limit is less.
         if allowed_bytes < torch.cuda.get_device_properties(index).total_memory * 0.99:
             limit = allowed_bytes

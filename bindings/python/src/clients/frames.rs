@@ -44,6 +44,7 @@ struct Layout {
 
 /// An object's header is longer where there is no GIL. The rest are alike in all the releases.
 const HEADER: usize = size_of::<PyObject>();
+pub const HAS_GIL: bool = HEADER == 16;
 const FRAME_INSTRUCTION: usize = 56;
 const CODE_FILE: usize = HEADER + 96;
 const CODE_NAME: usize = HEADER + 104;
@@ -72,8 +73,9 @@ fn layout_of(minor_version: u8, has_gil: bool) -> Option<Layout> {
     })
 }
 
-// It is outside the stable ABI, and has been in every CPython.
+// These are outside the stable ABI, and have been in every CPython.
 unsafe extern "C" {
+    static mut PyFrame_Type: ffi::PyTypeObject;
     static mut PyCode_Type: ffi::PyTypeObject;
 }
 
@@ -118,7 +120,7 @@ pub fn start(py: Python<'_>) -> PyResult<bool> {
         |class| unsafe { transmute::<*mut c_void, Option<ffi::hashfunc>>(ffi::PyType_GetSlot(class, ffi::Py_tp_hash)) };
     let interpreter = INTERPRETER.get_or_init(|| {
         Some(Interpreter {
-            layout: layout_of(version.minor, HEADER == 16).filter(|_| is_plain_cpython && version.major == 3)?,
+            layout: layout_of(version.minor, HAS_GIL).filter(|_| is_plain_cpython && version.major == 3)?,
             hash_text: hash_of(&raw mut ffi::PyUnicode_Type)?,
             hash_bytes: hash_of(&raw mut ffi::PyBytes_Type)?,
         })
@@ -395,7 +397,10 @@ pub fn variables<'py>(frame: &Bound<'py, PyAny>) -> PyResult<Vec<(Bound<'py, PyA
         let is_proxy = locals.get_type().name()? == "FrameLocalsProxy";
         return if is_proxy { locals.call_method0("items")?.extract() } else { Ok(Vec::new()) };
     }
-    let is_frame = frame.get_type().is(py.import("types")?.getattr("FrameType")?);
+    let is_frame = {
+        // SAFETY: it is a live object.
+        unsafe { ffi::Py_TYPE(frame.as_ptr()) == &raw mut PyFrame_Type }
+    };
     let Some(Some(Interpreter { layout, .. })) = INTERPRETER.get().filter(|_| is_frame) else { return Ok(Vec::new()) };
     let names = Vec::from_iter((0..).map_while(|index| code.call_method1("_varname_from_oparg", (index,)).ok()));
     // SAFETY: with the GIL held, a frame object points at its frame, whose first slots are those variables or null. That

@@ -27,6 +27,9 @@ const THOROUGH_TIME: Duration = Duration::from_secs(2);
 /// The job earns a second of census in this many, and starts with some.
 const TIME_DIVISOR: u32 = 100;
 const FIRST_ALLOWANCE: Duration = Duration::from_millis(500);
+const EARLY_FAILURES: u32 = 3;
+/// Of keepers, and of modules.
+const MAX_NAMES: usize = 20_000;
 /// Views that show less than this part of a buffer are small.
 const SMALL_VIEW_DIVISOR: u64 = 4;
 
@@ -65,12 +68,16 @@ impl Budget {
         self.spent <= FIRST_ALLOWANCE + self.started.elapsed() / TIME_DIVISOR
     }
 
-    /// A job may fail and try again without end.
+    /// A job may fail and try again without end, so only its first failures are given time that it has not earned.
+    fn owes_early_failure(&self) -> bool {
+        self.owes_failure && self.failures_seen < EARLY_FAILURES
+    }
+
     fn allow(&mut self, occasion: Occasion) -> Option<Duration> {
         if matches!(occasion, Occasion::End { .. }) {
             return Some(THOROUGH_TIME);
         }
-        if std::mem::take(&mut self.owes_failure) && (self.has_time() || self.failures_seen < 3) {
+        if std::mem::take(&mut self.owes_failure) && (self.has_time() || self.failures_seen < EARLY_FAILURES) {
             self.failures_seen = self.failures_seen.saturating_add(1);
             return Some(THOROUGH_TIME);
         }
@@ -95,8 +102,13 @@ pub fn request() {
 
 /// Whatever goes wrong in it, the job goes on.
 pub fn take(py: Python<'_>, occasion: Occasion) {
+    if objects::is_tracing(py) {
+        return;
+    }
     // A forked child has no state, and may have inherited the lock as taken.
-    let Some((owed, Some(time))) = with_state(|state| (state.budget.owes_failure, state.budget.allow(occasion))) else {
+    let Some((is_early_failure, Some(time))) =
+        with_state(|state| (state.budget.owes_early_failure(), state.budget.allow(occasion)))
+    else {
         return;
     };
     let Ok(mut files) = FILES.try_lock() else { return };
@@ -106,7 +118,7 @@ pub fn take(py: Python<'_>, occasion: Occasion) {
         (state.budget.spent, state.budget.last) = (state.budget.spent + started.elapsed(), Instant::now())
     });
     // The job may now be killed, or leave by `os._exit`.
-    if owed && time == THOROUGH_TIME && !matches!(occasion, Occasion::End { .. }) {
+    if is_early_failure && !matches!(occasion, Occasion::End { .. }) {
         super::scribe::save();
     }
 }
@@ -148,18 +160,20 @@ fn count(py: Python<'_>, occasion: Occasion, deadline: Instant, files: &mut FxHa
         }
     }
     // Nothing of Python's is touched or dropped under the recorder's lock, since that may free a tensor.
-    let (mut names, key) = (FxHashMap::default(), |way| walk.container(way).map_or((way, ""), |way| (way, "[…]")));
+    let (mut names, key) = (FxHashMap::default(), |way| walk.ways.keeper(way));
     for way in buffers.values().map(|found| found.way).chain(nodes.values().map(|&(way, _)| way)) {
-        names.entry(key(way)).or_insert_with_key(|&(way, items)| match walk.spell(way) {
-            (path, "") => path + items,
-            (path, place) => format!("{path}{items} in {place}"),
-        });
+        if names.len() < MAX_NAMES {
+            names.entry(key(way)).or_insert_with_key(|&(way, items)| match walk.ways.spell(way) {
+                (path, "") => path + items,
+                (path, place) => format!("{path}{items} in {place}"),
+            });
+        }
     }
     let module = |(module, way): &(Object<'_>, _)| {
         let class = module.get_type().name().map_or_else(|_| String::new(), |name| name.to_string_lossy().into_owned());
-        (objects::identity(module), format!("{} ({class})", walk.spell(*way).0))
+        (objects::identity(module), format!("{} ({class})", walk.ways.spell(*way).0))
     };
-    let modules = Vec::from_iter(walk.modules.iter().map(module));
+    let modules = Vec::from_iter(walk.modules.iter().take(MAX_NAMES).map(module));
     let is_between_passes = occasion == Occasion::StepEnd && walk.is_whole;
 
     with_state(|State { recorder, stacks, .. }| {
@@ -197,6 +211,9 @@ fn count(py: Python<'_>, occasion: Occasion, deadline: Instant, files: &mut FxHa
 
 /// Each step has gradients of its own, so these are found at every one.
 pub fn find_gradients(optimizer: &Object<'_>) -> PyResult<()> {
+    if objects::is_tracing(optimizer.py()) {
+        return Ok(());
+    }
     let _quiet = Quiet::new(optimizer.py())?;
     let mut walk = Walk::new(optimizer.py(), Instant::now() + ROUTINE_TIME)?;
     walk.start_from_gradients(optimizer);

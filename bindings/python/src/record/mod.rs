@@ -16,6 +16,7 @@ mod stacks;
 mod torch;
 mod totals;
 mod walk;
+mod ways;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
@@ -242,14 +243,14 @@ impl Uncompiled {
         Self(function)
     }
 
-    /// It raises nothing, since that would take the place of PyTorch's own error.
     #[pyo3(signature = (*arguments))]
-    fn __call__(&self, arguments: &Bound<'_, PyTuple>) {
+    fn __call__(&self, arguments: &Bound<'_, PyTuple>) -> PyResult<()> {
         let py = arguments.py();
         let switch = objects::imported(py, "torch._C._dynamo.eval_frame", "set_eval_frame");
         let former = switch.as_ref().and_then(|switch| switch.call1((py.None(),)).ok());
-        _ = call_or_hang(self.0.bind(py), arguments);
+        let outcome = call_or_hang(self.0.bind(py), arguments);
         _ = switch.zip(former).map(|(switch, former)| switch.call1((former,)));
+        outcome.map(drop)
     }
 }
 

@@ -5,10 +5,14 @@
 #![allow(unsafe_code)]
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyType};
+use pyo3::types::{PyDict, PyString, PyType};
 use pyo3::{ffi, intern};
 
 pub type Object<'py> = Bound<'py, PyAny>;
+
+pub fn text_of(object: &Object<'_>) -> Option<String> {
+    Some(object.cast::<PyString>().ok()?.to_string_lossy().into_owned())
+}
 
 pub fn is_a(object: &Object<'_>, class: &Bound<'_, PyType>) -> bool {
     // SAFETY: both are live types.
@@ -87,12 +91,33 @@ pub struct Window {
     pub bytes: u64,
 }
 
-/// The descriptors of PyTorch's base class, which is written in C++. It needs a [`Quiet`].
+/// Whether `torch.jit` is tracing on this thread. It would record what we ask of a tensor, or fail over it.
+pub fn is_tracing(py: Python<'_>) -> bool {
+    imported(py, "torch._C", "_get_tracing_state").is_some_and(|state| state.call0().map_or(true, |it| !it.is_none()))
+}
+
+/// The methods and getters of PyTorch's base class, which is written in C++. They need a [`Quiet`].
 pub struct Tensors<'py> {
     pub class: Bound<'py, PyType>,
     is_copy_on_write: Option<Object<'py>>,
-    methods: [Object<'py>; 5],
-    getters: [Object<'py>; 4],
+    data_ptr: Object<'py>,
+    storage_offset: Object<'py>,
+    element_size: Object<'py>,
+    numel: Object<'py>,
+    get_device: Object<'py>,
+    python_dispatch: Object<'py>,
+    base: Object<'py>,
+    is_leaf: Object<'py>,
+    grad: Object<'py>,
+    grad_fn: Object<'py>,
+}
+
+fn ask<'py>(question: &Object<'py>, tensor: &Object<'py>) -> Option<Object<'py>> {
+    question.call1((tensor,)).ok().filter(|answer| !answer.is_none())
+}
+
+fn is<'py>(question: &Object<'py>, tensor: &Object<'py>) -> Option<bool> {
+    ask(question, tensor)?.extract().ok()
 }
 
 impl<'py> Tensors<'py> {
@@ -100,56 +125,55 @@ impl<'py> Tensors<'py> {
     pub fn find(py: Python<'py>) -> Option<Self> {
         let class = imported(py, "torch._C", "TensorBase")?.cast_into::<PyType>().ok()?;
         let method = |name| class.getattr(name).ok();
-        let getter = |name| class.getattr(name).and_then(|it| it.getattr(intern!(py, "__get__"))).ok();
+        let getter = |name| method(name)?.getattr(intern!(py, "__get__")).ok();
         Some(Self {
             is_copy_on_write: imported(py, "torch._C", "_is_cow_tensor"),
-            methods: [
-                method("data_ptr")?,
-                method("storage_offset")?,
-                method("element_size")?,
-                method("numel")?,
-                method("get_device")?,
-            ],
-            getters: [getter("_python_dispatch")?, getter("is_leaf")?, getter("grad")?, getter("grad_fn")?],
+            data_ptr: method("data_ptr")?,
+            storage_offset: method("storage_offset")?,
+            element_size: method("element_size")?,
+            numel: method("numel")?,
+            get_device: method("get_device")?,
+            python_dispatch: getter("_python_dispatch")?,
+            base: getter("_base")?,
+            is_leaf: getter("is_leaf")?,
+            grad: getter("grad")?,
+            grad_fn: getter("grad_fn")?,
             class,
         })
     }
 
     /// Whether its class computes in Python, as `DTensor` and fake tensors do. Its memory is then that of its attributes.
     pub fn is_wrapper(&self, tensor: &Object<'py>) -> bool {
-        self.getters[0].call1((tensor,)).and_then(|it| it.is_truthy()).unwrap_or(true)
+        is(&self.python_dispatch, tensor) != Some(false)
     }
 
     /// Of one that is no wrapper. Asking for a storage would change its count of references, and asking a lazy clone for
     /// its address would copy it.
     pub fn window(&self, tensor: &Object<'py>) -> Option<Window> {
-        if self
-            .is_copy_on_write
-            .as_ref()
-            .is_some_and(|is| is.call1((tensor,)).and_then(|it| it.is_truthy()).unwrap_or(true))
-        {
+        if self.is_copy_on_write.as_ref().is_some_and(|question| is(question, tensor) != Some(false)) {
             return None;
         }
-        let figure = |place: usize| self.methods[place].call1((tensor,)).ok()?.extract::<i64>().ok();
-        let (start, offset, element_bytes) = (figure(0)? as u64, figure(1)? as u64, figure(2)? as u64);
-        let address = start.checked_sub(offset.checked_mul(element_bytes)?)?;
-        Some(Window { device: figure(4)?, address, bytes: element_bytes.saturating_mul(figure(3)? as u64) })
+        let figure = |question| ask(question, tensor)?.extract::<i64>().ok();
+        let (start, element_bytes) = (figure(&self.data_ptr)? as u64, figure(&self.element_size)? as u64);
+        let address = start.checked_sub((figure(&self.storage_offset)? as u64).checked_mul(element_bytes)?)?;
+        let bytes = element_bytes.saturating_mul(figure(&self.numel)? as u64);
+        Some(Window { device: figure(&self.get_device)?, address, bytes })
+    }
+
+    /// Asking a view about its place in the graph may rebuild its node, and under `inference_mode` lose it. So only its
+    /// base is ever asked.
+    fn unviewed(&self, tensor: &Object<'py>) -> Option<Object<'py>> {
+        self.base.call1((tensor,)).ok().map(|base| if base.is_none() { tensor.clone() } else { base })
     }
 
     /// PyTorch warns of asking any but a leaf.
     pub fn gradient(&self, tensor: &Object<'py>) -> Option<Object<'py>> {
-        self.getters[1]
-            .call1((tensor,))
-            .ok()?
-            .is_truthy()
-            .ok()?
-            .then(|| self.getters[2].call1((tensor,)).ok())?
-            .filter(|it| !it.is_none())
+        ask(&self.grad, &self.unviewed(tensor).filter(|it| is(&self.is_leaf, it) == Some(true))?)
     }
 
     /// The node that made it.
     pub fn node(&self, tensor: &Object<'py>) -> Option<Object<'py>> {
-        self.getters[3].call1((tensor,)).ok().filter(|it| !it.is_none())
+        ask(&self.grad_fn, &self.unviewed(tensor)?)
     }
 }
 

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 /// A disk that hangs must not keep the job alive.
 const SAVING_TIME: Duration = Duration::from_secs(5);
+const HOLDING_TIME: Duration = Duration::from_secs(2);
 
 static IS_ENDING: AtomicBool = AtomicBool::new(false);
 static PROCESS: AtomicI32 = AtomicI32::new(0);
@@ -29,6 +30,10 @@ extern "C" fn on_signal(_: c_int) {
         let errno = *libc::__errno_location();
         IS_ENDING.store(true, Ordering::SeqCst);
         libc::sem_post(&raw mut ARRIVED);
+        // The thread was to end here. It goes on after a while, since it may hold a lock that saving needs.
+        for _ in (0..HOLDING_TIME.as_millis() / 10).take_while(|_| IS_ENDING.load(Ordering::SeqCst)) {
+            libc::poll(std::ptr::null_mut(), 0, 10);
+        }
         *libc::__errno_location() = errno;
     }
 }

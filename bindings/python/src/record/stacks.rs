@@ -54,6 +54,10 @@ impl Drop for Entered {
     }
 }
 
+pub fn is_in_backward() -> bool {
+    RUNNING.get().is_some()
+}
+
 pub fn enter(Node { class, number }: Node) -> Entered {
     // `AccumulateGrad` has the highest number, so that it runs as soon as its gradient is there.
     let number = number.and_then(|number| if number == u64::MAX { LAST_RUN.get() } else { Some(number as u32) });

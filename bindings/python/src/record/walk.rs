@@ -14,15 +14,16 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCFunction, PyDict, PyFrozenSet, PyInt, PyList, PyModule, PySet, PyString, PyTuple, PyType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::objects::{self, Arrays, Object, Tensors, Window, attributes, imported, is_a};
+use super::objects::{self, Arrays, Object, Tensors, Window, attributes, imported, is_a, text_of};
+use super::stacks;
+use super::ways::{Step, Way, Ways};
 use crate::clients::frames;
 
-const MAX_WAYS: usize = 400_000;
+const MAX_OBJECTS: usize = 400_000;
 /// The rest of a longer container waits until all else has been seen, since it is mostly a data set.
 const FIRST_ITEMS: usize = 1000;
 /// The keys of a larger dict are data, and not names.
 const MAX_NAMED_KEYS: usize = 16;
-const MAX_STEPS_SHOWN: usize = 8;
 
 /// Which variables are followed first. A notebook's `_3` is also `Out[3]`.
 #[derive(Clone, Copy)]
@@ -31,19 +32,6 @@ enum Rank {
     Others,
     RestOfContainers,
 }
-
-enum Step<'py> {
-    /// Its name, and where it is.
-    Variable(Object<'py>, std::rc::Rc<str>),
-    Attribute(Object<'py>),
-    Key(Object<'py>),
-    Item,
-    Unnamed,
-}
-
-/// A way to an object, by its place in `Walk::ways`.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Way(u32);
 
 /// What follows from the objects along a way.
 #[derive(Clone, Copy)]
@@ -90,7 +78,10 @@ pub struct Walk<'py> {
     referents: Object<'py>,
     bases: Vec<(Bound<'py, PyType>, Sort)>,
     sorts: FxHashMap<usize, Sort>,
-    ways: Vec<(Way, Step<'py>)>,
+    pub ways: Ways<'py>,
+    followed_count: usize,
+    /// False while another thread's backward pass may be writing them.
+    reads_gradients: bool,
     queues: [VecDeque<(Object<'py>, Context)>; 3],
     long: VecDeque<(Object<'py>, Context)>,
     /// They are held, so that no other takes their address.
@@ -100,10 +91,6 @@ pub struct Walk<'py> {
     pub graphs: Vec<(Object<'py>, Way, Keeping)>,
     pub modules: Vec<(Object<'py>, Way)>,
     pub is_whole: bool,
-}
-
-fn text_of(object: &Object<'_>) -> Option<String> {
-    Some(object.cast::<PyString>().ok()?.to_string_lossy().into_owned())
 }
 
 fn file_name(path: &str) -> &str {
@@ -141,7 +128,9 @@ impl<'py> Walk<'py> {
             referents: imported(py, "gc", "get_referents").unwrap_or_else(|| py.None().into_bound(py)),
             bases: bases.into_iter().filter_map(|(class, sort)| Some((class?, sort))).collect(),
             sorts: FxHashMap::default(),
-            ways: vec![(Way(0), Step::Unnamed)],
+            ways: Ways::new(),
+            followed_count: 0,
+            reads_gradients: true,
             queues: Default::default(),
             long: VecDeque::new(),
             seen: FxHashMap::default(),
@@ -179,11 +168,20 @@ impl<'py> Walk<'py> {
             }
         }
         let running = imported(py, "sys", "_current_frames").map(|all| all.call0()).transpose()?;
-        let innermost = running.iter().filter_map(|all| all.cast::<PyDict>().ok()).flat_map(|all| all.values());
+        let threads =
+            Vec::from_iter(running.iter().filter_map(|all| all.cast::<PyDict>().ok()).flat_map(|all| all.iter()));
+        // With no GIL, other threads change their frames as they are read.
+        self.reads_gradients = frames::HAS_GIL || threads.len() == 1;
+        let own = imported(py, "_thread", "get_ident").and_then(|ident| ident.call0().ok());
+        let is_own = |thread: &Object<'py>| own.as_ref().is_some_and(|own| own.eq(thread).unwrap_or(false));
+        let innermost =
+            threads.into_iter().filter(|(thread, _)| frames::HAS_GIL || is_own(thread)).map(|(_, frame)| frame);
         let link = |name| move |it: &Object<'py>| it.getattr(name).ok().filter(|next| !next.is_none());
         let mut all = Vec::from_iter(innermost.flat_map(|frame| std::iter::successors(Some(frame), link("f_back"))));
         // The outermost has the longest-lived name for a thing.
         all.reverse();
+        let mut passes = usize::from(stacks::is_in_backward());
+        let running_count = all.len();
         let is_traceback =
             |it: &Object<'py>| imported(py, "types", "TracebackType").is_some_and(|class| it.get_type().is(class));
         match imported(py, "sys", "last_traceback").filter(is_traceback) {
@@ -198,10 +196,13 @@ impl<'py> Walk<'py> {
             }
             None => {}
         }
-        for frame in all {
+        for (place, frame) in all.into_iter().enumerate() {
             let code = frame.getattr(intern!(py, "f_code"))?;
             let [file, function] = ["co_filename", "co_name"]
                 .map(|name| code.getattr(name).ok().and_then(|it| text_of(&it)).unwrap_or_default());
+            if place < running_count && function == "_engine_run_backward" {
+                self.reads_gradients &= std::mem::take(&mut passes) > 0;
+            }
             let (rank, place) = (
                 if is_users(&file) { Rank::Users } else { Rank::Others },
                 format!("{function}() of {}", file_name(&file)).into(),
@@ -230,13 +231,24 @@ impl<'py> Walk<'py> {
     }
 
     fn root(&mut self, rank: Rank, step: Step<'py>) -> Context {
-        Context { way: self.extend(Way(0), step), rank, kind: BufferKind::Other, owner: None, exception: None }
+        Context {
+            way: self.ways.extend(Way::default(), step),
+            rank,
+            kind: BufferKind::Other,
+            owner: None,
+            exception: None,
+        }
     }
 
     /// Starts from the gradients of an optimizer's parameters alone.
     pub fn start_from_gradients(&mut self, optimizer: &Object<'py>) -> Option<()> {
-        let context =
-            Context { way: Way(0), rank: Rank::Users, kind: BufferKind::Gradients, owner: None, exception: None };
+        let context = Context {
+            way: Way::default(),
+            rank: Rank::Users,
+            kind: BufferKind::Gradients,
+            owner: None,
+            exception: None,
+        };
         let groups =
             attributes(optimizer)?.get_item(intern!(self.py, "param_groups")).ok()??.cast_into::<PyList>().ok()?;
         for group in groups {
@@ -283,11 +295,6 @@ impl<'py> Walk<'py> {
         })
     }
 
-    fn extend(&mut self, from: Way, step: Step<'py>) -> Way {
-        self.ways.push((from, step));
-        Way(self.ways.len() as u32 - 1)
-    }
-
     fn follow(&mut self, context: Context, step: Step<'py>, object: Object<'py>) {
         let is_named = matches!(step, Step::Attribute(_));
         match self.sort(&object) {
@@ -295,9 +302,10 @@ impl<'py> Walk<'py> {
             // Every object refers to its class.
             Sort::Class if !is_named => {}
             _ if self.seen.contains_key(&object.as_ptr().addr()) => {}
-            _ if self.ways.len() >= MAX_WAYS => self.is_whole = false,
+            _ if self.followed_count >= MAX_OBJECTS => self.is_whole = false,
             _ => {
-                let way = self.extend(context.way, step);
+                self.followed_count += 1;
+                let way = self.ways.extend(context.way, step);
                 self.queues[context.rank as usize].push_back((object, Context { way, ..context }));
             }
         }
@@ -353,8 +361,10 @@ impl<'py> Walk<'py> {
             Sort::Collection | Sort::Other => {}
         }
         self.add_attributes(object, context, sort);
-        let set_len = object.cast::<PySet>().map(|it| it.len()).or(object.cast::<PyFrozenSet>().map(|it| it.len()));
-        if set_len.is_ok_and(|len| len > MAX_WAYS) {
+        // Its items are about to be copied. A subclass may have a `__len__` of its own.
+        let base = self.bases.iter().find(|(base, _)| sort == Sort::Collection && is_a(object, base));
+        let len = base.map(|(base, _)| base.call_method1(intern!(py, "__len__"), (object,))?.extract::<usize>());
+        if len.transpose()?.is_some_and(|len| len > MAX_OBJECTS) {
             self.is_whole = false;
             return Ok(());
         }
@@ -375,7 +385,8 @@ impl<'py> Walk<'py> {
         let Some(tensors) = &self.tensors else { return false };
         let is_wrapper = tensors.is_wrapper(tensor);
         let window = (!is_wrapper).then(|| tensors.window(tensor)).flatten();
-        let gradient = (context.kind == BufferKind::Weights).then(|| tensors.gradient(tensor)).flatten();
+        let gradient =
+            (context.kind == BufferKind::Weights && self.reads_gradients).then(|| tensors.gradient(tensor)).flatten();
         let node = (context.kind == BufferKind::Other).then(|| tensors.node(tensor)).flatten();
         let (way, keeping) = context.exception.map_or((context.way, Keeping::Graph), |way| (way, Keeping::Exception));
         self.graphs.extend(node.map(|node| (node, way, keeping)));
@@ -396,9 +407,8 @@ impl<'py> Walk<'py> {
     fn add_attributes(&mut self, object: &Object<'py>, context: Context, sort: Sort) {
         let Some(all) = attributes(object) else { return };
         self.seen.insert(all.as_ptr().addr(), all.clone().into_any());
-        for (name, value) in
-            all.items().iter().take(FIRST_ITEMS).filter_map(|it| it.extract::<(Object<'_>, Object<'_>)>().ok())
-        {
+        self.is_whole &= all.len() <= FIRST_ITEMS;
+        for (name, value) in all.iter().take(FIRST_ITEMS) {
             let text = matches!(sort, Sort::Module | Sort::Optimizer).then(|| text_of(&name)).flatten();
             match (sort, text.as_deref(), value.cast::<PyDict>()) {
                 // A module's parts go by their own names.
@@ -407,9 +417,7 @@ impl<'py> Walk<'py> {
                         kind: if part == "_modules" { context.kind } else { BufferKind::Weights },
                         ..context
                     };
-                    let parts =
-                        parts.items().into_iter().filter_map(|it| it.extract::<(Object<'_>, Object<'_>)>().ok());
-                    parts.for_each(|(name, part)| self.follow(context, Step::Attribute(name), part));
+                    parts.iter().for_each(|(name, part)| self.follow(context, Step::Attribute(name), part));
                 }
                 (_, _, Ok(empty)) if empty.is_empty() => {}
                 (Sort::Optimizer, Some("state"), _) => {
@@ -421,7 +429,7 @@ impl<'py> Walk<'py> {
     }
 
     fn add_items(&mut self, container: &Object<'py>, context: Context, range: std::ops::Range<usize>) {
-        let is_out = matches!(&self.ways[context.way.0 as usize].1, Step::Variable(name, _) if text_of(name).as_deref() == Some("Out"));
+        let is_out = self.ways.is_variable(context.way, "Out");
         type Items<'a, 'py> = Box<dyn Iterator<Item = (Option<Object<'py>>, Object<'py>)> + 'a>;
         let (len, items): (_, Items<'_, 'py>) =
             match (container.cast::<PyDict>(), container.cast::<PyList>(), container.cast::<PyTuple>()) {
@@ -450,7 +458,7 @@ impl<'py> Walk<'py> {
     pub fn add_graph(&mut self, node: Object<'py>, way: (Way, Keeping), ways: &mut FxHashMap<u32, (Way, Keeping)>) {
         let (py, mut pending) = (self.py, vec![node]);
         while let Some(node) =
-            pending.pop().filter(|_| ways.len() < MAX_WAYS && (!ways.len().is_multiple_of(64) || !self.is_late()))
+            pending.pop().filter(|_| ways.len() < MAX_OBJECTS && (!ways.len().is_multiple_of(64) || !self.is_late()))
         {
             let number = node.call_method0(intern!(py, "_sequence_nr")).and_then(|number| number.extract::<u64>());
             let Some(number) = number.ok().filter(|&it| it != u64::MAX && !ways.contains_key(&(it as u32))) else {
@@ -462,39 +470,6 @@ impl<'py> Walk<'py> {
                 .and_then(|all| all.extract::<Vec<(Object<'_>, Object<'_>)>>());
             pending.extend(next.into_iter().flatten().map(|(node, _)| node).filter(|node| !node.is_none()));
         }
-    }
-
-    /// As the user would write it, with `…` or `*` for an index, and where its variable is.
-    pub fn spell(&self, way: Way) -> (String, &str) {
-        let steps =
-            std::iter::successors(Some(way), |way| Some(self.ways[way.0 as usize].0)).take_while(|way| way.0 != 0);
-        let (mut parts, mut place) = (Vec::new(), "");
-        for step in steps.map(|way| &self.ways[way.0 as usize].1) {
-            let name = |name: &Object<'py>| text_of(name).unwrap_or_default();
-            parts.push(match step {
-                Step::Variable(variable, at) => {
-                    place = at;
-                    name(variable)
-                }
-                Step::Attribute(part) if name(part).parse::<u64>().is_ok() => ".*".to_owned(),
-                Step::Attribute(part) => format!(".{}", name(part)),
-                Step::Key(key) => key.repr().map_or_else(|_| "[…]".to_owned(), |key| format!("[{key}]")),
-                Step::Item => "[…]".to_owned(),
-                Step::Unnamed => continue,
-            });
-        }
-        parts.reverse();
-        if parts.len() > MAX_STEPS_SHOWN {
-            parts.splice(2..parts.len() - 4, ["…".to_owned()]);
-        }
-        (parts.concat(), place)
-    }
-
-    /// The way to the innermost container of many items on `way`, if there is one. That is what a leak is put down to.
-    pub fn container(&self, way: Way) -> Option<Way> {
-        let steps =
-            std::iter::successors(Some(way), |way| Some(self.ways[way.0 as usize].0)).take_while(|way| way.0 != 0);
-        steps.map(|way| &self.ways[way.0 as usize]).find(|(_, step)| matches!(step, Step::Item)).map(|&(from, _)| from)
     }
 }
 

@@ -206,6 +206,25 @@ def test_a_job_whose_worker_leaks_is_not_steady():
     assert (device["trend"], "its largest child at" in " ".join(done.stderr.split())) == ("unknown", True)
 
 
+def test_looking_at_tensors_spoils_no_trace_and_no_gradient():
+    source = """
+        import torch
+        from torch import nn
+        bystander = nn.Linear(3, 3)
+        traced = torch.jit._trace.trace(nn.Sequential(nn.Linear(4, 4), nn.ReLU()), torch.ones(2, 4))
+        print(len(str(traced.inlined_graph)))
+        leaf = torch.ones(3, dtype=torch.cfloat, requires_grad=True)
+        base = leaf * 1
+        view = torch.view_as_real(base)
+        base.mul_(2)
+        with torch.inference_mode():
+            nn.Sequential(nn.Linear(2, 2), nn.Tanh())(torch.ones(2))
+        (view * torch.ones(3, 2, requires_grad=True)).sum().backward()
+        print(leaf.grad)
+    """
+    assert recorded(source)[0].stdout == finish(sys.executable, "job.py", **one_card()).stdout
+
+
 def test_a_compiled_optimizer_step_stays_one_graph():
     source = """
         import torch
