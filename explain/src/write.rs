@@ -49,6 +49,7 @@ impl Recording {
             ("worker_resident", self.resident.and_then(|it| it.worker_peak_bytes)),
             ("resident_gained", self.resident.map(|it| it.gained_bytes)),
         ]));
+        about.extend(self.graph_keeper.as_deref().map(|name| ("graph_kept_by", Text(name))));
         let mut stacks = FlatStacks::default();
         Pickler::write(BufWriter::new(output), |out| {
             out.dict(&[], |out| {

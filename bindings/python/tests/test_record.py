@@ -82,7 +82,8 @@ WAITING = """
     sys.stdin.readline()
     second = numpy.ones(16 << 20, "uint8")
     print(flush=True)
-    time.sleep(100)
+    for _ in range(1000):
+        time.sleep(0.1)
 """
 
 

@@ -7,7 +7,15 @@ use crate::recording::{BufferKind, Format, Keeping, Lack, NONE, Origins, Phase, 
 use crate::text::{percent, shown, size};
 
 pub fn of(recording: &Recording, track: &Track, device: &DeviceExplanation) -> Vec<String> {
-    let mut advice = Vec::from_iter(device.growing.first().map(|growth| stop_growth(recording, growth)));
+    // A cache that served its loop and was let go needs no cure.
+    let is_harmless = |growth: &&Growth| growth.kind == Kind::Larger && device.is_growth_over() && !track.has_died;
+    let mut advice = Vec::from_iter(
+        device
+            .growing
+            .first()
+            .filter(|growth| !is_harmless(growth))
+            .map(|growth| stop_growth(recording, track, growth)),
+    );
     let Some((failure, refusal)) = device.failure.as_ref().zip(track.last_refusal).filter(|(it, _)| it.is_final) else {
         return advice;
     };
@@ -47,8 +55,9 @@ fn is_of_pytorch(recording: &Recording) -> bool {
 }
 
 /// What to do about a variable that keeps too much.
-fn release(Keeper { name, keeping, .. }: &Keeper) -> String {
+fn release(Keeper { name, keeping, .. }: &Keeper, is_cpu: bool) -> String {
     let cure = match keeping {
+        Keeping::Tensor if is_cpu => "keeps these buffers. Clear or bound it, or keep only the figures that you need",
         Keeping::Tensor => "keeps these tensors. Clear or bound it, or keep only what you need, with .item() or .cpu()",
         Keeping::View => "has small views, and each keeps its whole tensor alive. Keep a .clone() of the slice",
         Keeping::Exception => {
@@ -59,12 +68,15 @@ fn release(Keeper { name, keeping, .. }: &Keeper) -> String {
     format!("{} {cure}.", shown(name))
 }
 
-pub fn stop_growth(recording: &Recording, Growth { site, label, kind, keeper, .. }: &Growth) -> String {
+pub fn stop_growth(recording: &Recording, track: &Track, Growth { site, label, kind, keeper, .. }: &Growth) -> String {
     match kind {
+        _ if keeper.as_ref().is_some_and(|it| it.name.ends_with("trainer_pt_utils.py")) => "The Trainer gathers every \
+            prediction for compute_metrics. To keep less, pass preprocess_logits_for_metrics, or set batch_eval_metrics."
+            .to_owned(),
         Kind::Larger if let Some(keeper) = keeper => {
             format!("{} gets larger with each step, as a cache or its inputs do. Cap its length.", shown(&keeper.name))
         }
-        _ if let Some(keeper) = keeper => release(keeper),
+        _ if let Some(keeper) = keeper => release(keeper, track.is_cpu()),
         Kind::Gradients => {
             "What piles up is made in the backward pass. Find the list or hook that keeps gradients from step \
                             to step, or a backward(create_graph=True)."
@@ -116,7 +128,18 @@ fn use_less(recording: &Recording, live: &Live<'_>, failure: &Failure) -> Option
     };
     let is_by_mistake = |keeper: &&Keeper| matches!(keeper.keeping, Keeping::View | Keeping::Exception);
     if let Some(keeper) = failure.keepers.iter().find(is_by_mistake).filter(|it| it.bytes > failure.live_bytes / 4) {
-        return Some(release(keeper));
+        return Some(release(keeper, false));
+    }
+    let of_kind = |kind| live.bytes_where(|origin| origins.get(origin).kind == kind);
+    let [weights, gradients, state] =
+        [BufferKind::Weights, BufferKind::Gradients, BufferKind::OptimizerState].map(of_kind);
+    if gradients > 0 && weights + gradients + state > failure.live_bytes / 3 * 2 {
+        let to_come = if state == 0 { " The optimizer's state, if it has one, is still to come." } else { "" };
+        return Some(format!(
+            "The weights, gradients and optimizer state hold {}, which a smaller batch does not change.{to_come} Train \
+             fewer parameters, or use a narrower dtype, an 8-bit optimizer or more cards.",
+            size(weights + gradients + state)
+        ));
     }
     let held = |phase| (live.bytes_where(|origin| phase_of(origin) == phase), phase);
     let (bytes, phase) =

@@ -44,6 +44,11 @@ pub struct Growth {
     #[serde(skip)]
     pub(crate) label: String,
     pub(crate) kind: Kind,
+    /// Whether most of it was freed again, and the most that it held.
+    #[serde(skip)]
+    pub(crate) is_let_go: bool,
+    #[serde(skip)]
+    pub(crate) most_bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -65,7 +70,7 @@ pub struct Gains {
     /// Those that may go on growing, or may not.
     pub doubtful: Vec<Growth>,
     pub slight: Vec<Growth>,
-    /// Those that piled up, and then stopped or were let go. Their bytes are the most that they held.
+    /// Those that piled up, and then stopped or were let go.
     pub bounded: Vec<Growth>,
 }
 
@@ -221,6 +226,7 @@ impl Series {
 struct Sum {
     bytes: u64,
     bytes_per_step: u64,
+    most_bytes: u64,
     buffers: u64,
     piles_up: bool,
     /// The greatest of their gains, and an origin of that source.
@@ -249,8 +255,8 @@ pub fn find(origins: &Origins, track: &Track, bounds: &[usize]) -> Gains {
             None => continue,
         };
         let sum = sums.entry((origins.site(origin), outlook)).or_default();
-        let bytes = if outlook == Outlook::Bounded { series.most_bytes } else { series.gain() };
-        sum.bytes = sum.bytes.saturating_add(bytes);
+        sum.bytes = sum.bytes.saturating_add(series.gain());
+        sum.most_bytes = sum.most_bytes.saturating_add(series.most_bytes);
         sum.bytes_per_step =
             sum.bytes_per_step.saturating_add((series.gain() as f64 / series.gaining_steps() / stride) as u64);
         sum.piles_up |= series.piles_up(phase) || outlook == Outlook::Bounded;
@@ -260,7 +266,7 @@ pub fn find(origins: &Origins, track: &Track, bounds: &[usize]) -> Gains {
     sums.sort_by_cached_key(|_, sum| Reverse(sum.bytes));
 
     let (least, mut gains) = (LEAST_BYTES.min(track.peak_bytes / 100).max(1), Gains::default());
-    for ((site, outlook), Sum { bytes, bytes_per_step, buffers, piles_up, largest: (_, origin) }) in
+    for ((site, outlook), Sum { bytes, bytes_per_step, most_bytes, buffers, piles_up, largest: (_, origin) }) in
         sums.into_iter().take(MAX_LISTED)
     {
         let place = places[origin as usize];
@@ -280,13 +286,19 @@ pub fn find(origins: &Origins, track: &Track, bounds: &[usize]) -> Gains {
         let keeper = is_sought
             .then(|| keeper(origins, track, bounds, |origin| places[origin as usize] == place, kind))
             .flatten();
-        let growth = Growth { site: origins.full_name(site), bytes, bytes_per_step, keeper, label, kind };
+        let largest = &series[place];
+        let is_let_go = match outlook {
+            Outlook::Sure => largest.live.bytes < largest.highest.bytes / 2,
+            _ => largest.rises.count >= LEAST_RISES && largest.fallen_bytes >= largest.gain(),
+        };
+        let growth =
+            Growth { site: origins.full_name(site), bytes, bytes_per_step, keeper, label, kind, is_let_go, most_bytes };
         match (bytes >= least || (outlook == Outlook::Sure && bytes_per_step >= LEAST_BYTES_PER_STEP), outlook) {
             // What only takes the place of other buffers is no sure growth.
             (true, Outlook::Sure) if total.gain() >= bytes / 2 => gains.sure.push(growth),
             (true, Outlook::Bounded) => gains.bounded.push(growth),
             (true, _) => gains.doubtful.push(growth),
-            (false, Outlook::Sure) => gains.slight.push(growth),
+            (false, Outlook::Sure) if bytes_per_step > 0 => gains.slight.push(growth),
             (false, _) => {}
         }
     }
@@ -310,7 +322,8 @@ fn keeper(
 fn follow(origins: &Origins, track: &Track, bounds: &[usize]) -> (Vec<Series>, Vec<usize>, Series) {
     let mut sources = IndexMap::<_, _, foldhash::fast::RandomState>::default();
     let place = |origin| {
-        let source = sources.entry((origins.site(origin), origins.via(origin), origins.phase(origin)));
+        let module = origins.has_kinds.then(|| origins.summary_of(origin).module);
+        let source = sources.entry((origins.site(origin), origins.via(origin), module, origins.phase(origin)));
         let place = source.index();
         source.or_insert(Series { origin, ..Series::default() });
         place

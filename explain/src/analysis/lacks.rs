@@ -61,7 +61,10 @@ pub fn notes(recording: &Recording) -> Vec<String> {
             let gained =
                 format!(" Over the steps, {} more became resident outside the recorded buffers.", size(gained_bytes));
             let gained = if gained_bytes >= LEAST_RESIDENT_BYTES { &*gained } else { "" };
-            format!("The whole process peaked at {} of resident memory{worker}.{gained}", size(peak_bytes))
+            format!(
+                "Without its mapped files, the process peaked at {} of resident memory{worker}.{gained}",
+                size(peak_bytes)
+            )
         },
     ));
     notes.extend(recording.warnings.iter().map(|warning| format!("In reading, {warning}.")));

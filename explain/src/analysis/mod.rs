@@ -25,6 +25,9 @@ pub(crate) use trend::{Doubt, Rounds};
 use crate::cards::Card;
 use crate::recording::{Format, Kind, Lack, Recording, Resident, Track};
 
+/// A loop is warned of once this many times its rounds so far would fill the device.
+const NEAR_FACTOR: u64 = 100;
+
 /// What a [`Recording`] shows. Its message is a report for a person, and [`to_json`](Self::to_json) has all of it.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -141,8 +144,13 @@ impl Recording {
         let warning = |track| {
             let device = self.explain_device(track, None);
             let growth = device.growing.first().filter(|_| device.steps >= Some(least_steps))?;
+            // A loop that generates or evaluates grows by design, and ends.
+            let is_near = |(left, ..): (u64, _, _)| left / NEAR_FACTOR <= device.steps.unwrap_or(0) as u64;
+            if matches!(device.rounds, Rounds::Loop(..)) && !device.full_in.is_some_and(is_near) {
+                return None;
+            }
             let sites = device.growing.iter().map(|growth| growth.site.clone()).collect();
-            Some((device.index, sites, device.leak_warning(&advice::stop_growth(self, growth))))
+            Some((device.index, sites, device.leak_warning(&advice::stop_growth(self, track, growth))))
         };
         self.tracks.iter().filter_map(warning).collect()
     }

@@ -35,8 +35,10 @@ pub enum Rounds {
 }
 
 /// Why a device on which nothing piles up is not called steady.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Doubt {
+    /// This variable keeps an autograd graph of many steps.
+    Graph(String),
     /// The job's processes gained this much that was not recorded.
     Resident(u64),
     /// The steps are only the latest of a longer job.
@@ -64,8 +66,12 @@ impl Verdict {
         let least_bytes = LEAST_RESIDENT_BYTES.max(if track.is_cpu() { track.peak_bytes / 4 } else { 0 });
         let resident = recording.resident.map(|it| it.gained_bytes).filter(|&bytes| bytes >= least_bytes);
         let is_cut = track.thinned.is_some() && steps::numbers(track, bounds).is_none();
-        match resident.map(Doubt::Resident).or(is_cut.then_some(Doubt::OnlyLatest)) {
-            doubt @ Some(_) if verdict.trend == Trend::Steady => {
+        let graph = recording.graph_keeper.clone().map(Doubt::Graph);
+        match graph.or(resident.map(Doubt::Resident)).or(is_cut.then_some(Doubt::OnlyLatest)) {
+            doubt @ Some(_)
+                if verdict.trend == Trend::Steady
+                    || recording.graph_keeper.is_some() && verdict.trend == Trend::Unknown =>
+            {
                 Self { doubt, ..Self::new(Trend::Unknown, verdict.rounds, Vec::new()) }
             }
             _ => verdict,
@@ -120,7 +126,11 @@ pub fn full_in(
     let device = usable.zip(Some(if track.is_cpu() { "RAM" } else { "card" }));
     let (room, what) =
         track.limit_bytes.zip(Some("limit")).into_iter().chain(device).min().filter(|_| !track.has_died)?;
-    let rate = growing.iter().map(|growth| growth.bytes_per_step).fold(0, u64::saturating_add);
+    let rate = growing
+        .iter()
+        .filter(|growth| !growth.is_let_go || matches!(rounds, Rounds::Steps(_)))
+        .map(|growth| growth.bytes_per_step)
+        .fold(0, u64::saturating_add);
     let left = room.checked_sub(track.peak_bytes)?.checked_div(rate)?;
     // The first step is slow.
     let seconds = || {

@@ -35,6 +35,8 @@ pub struct Recorder {
     started: (Instant, i64),
     steps: u64,
     pub resident: Option<Resident>,
+    /// A variable whose autograd graph spans many steps.
+    pub graph_keeper: Option<String>,
     pub has_expandable_segments: Option<bool>,
     /// What could not be seen, in sentences.
     pub notes: Vec<String>,
@@ -51,6 +53,7 @@ impl Recorder {
             started: (Instant::now(), epoch_us),
             steps: 0,
             resident: None,
+            graph_keeper: None,
             has_expandable_segments: None,
             notes: Vec::new(),
         }
@@ -135,7 +138,7 @@ impl Recorder {
 
     /// Forgets all but the buffers that are live.
     pub fn restart(&mut self) {
-        (self.steps, self.resident) = (0, None);
+        (self.steps, self.resident, self.graph_keeper) = (0, None, None);
         self.journals.values_mut().for_each(Journal::restart);
     }
 
@@ -143,7 +146,17 @@ impl Recorder {
     pub fn copy(&self) -> Copied {
         let journals = Vec::from_iter(self.journals.iter().map(|(&index, journal)| (index, journal.copy())));
         let (origins, module_names, notes) = (self.origins.clone(), self.module_names.clone(), self.notes.clone());
-        Copied { journals, rest: Self { origins, module_names, notes, journals: BTreeMap::new(), ..*self } }
+        Copied {
+            journals,
+            rest: Self {
+                graph_keeper: self.graph_keeper.clone(),
+                origins,
+                module_names,
+                notes,
+                journals: BTreeMap::new(),
+                ..*self
+            },
+        }
     }
 }
 
@@ -157,10 +170,20 @@ impl Copied {
     ///
     /// [`Error::TooLarge`](crate::Error::TooLarge) if the buffers add up to more than any device has.
     pub fn into_recording(mut self) -> Result<Recording> {
-        let Recorder { is_pytorchs, origins, module_names, started, resident, has_expandable_segments, notes, .. } =
-            self.rest;
+        let Recorder {
+            is_pytorchs,
+            origins,
+            module_names,
+            started,
+            resident,
+            graph_keeper,
+            has_expandable_segments,
+            notes,
+            ..
+        } = self.rest;
         let format = if is_pytorchs { Format::Watched } else { Format::OwnSnapshot };
-        let mut recording = Recording { resident, has_expandable_segments, notes, ..Recording::new(format) };
+        let mut recording =
+            Recording { resident, graph_keeper, has_expandable_segments, notes, ..Recording::new(format) };
         let mut copier = Copier { from: &origins, module_names: &module_names, stacks: HashMap::default() };
         // The CPU goes last.
         self.journals.sort_by_key(|&(index, _)| index as u64);

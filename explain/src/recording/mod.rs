@@ -55,6 +55,8 @@ pub struct Recording {
     /// What to set against fragmentation, where that option is not the cure as it stands.
     pub(crate) fragmentation_cure: Option<&'static str>,
     pub(crate) resident: Option<Resident>,
+    /// A variable whose autograd graph spans many steps.
+    pub(crate) graph_keeper: Option<String>,
     pub(crate) explanation: std::sync::OnceLock<crate::analysis::Explanation>,
 }
 
@@ -81,6 +83,7 @@ impl Recording {
             has_expandable_segments: None,
             fragmentation_cure: None,
             resident: None,
+            graph_keeper: None,
             explanation: Default::default(),
         }
     }

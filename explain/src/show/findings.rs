@@ -94,6 +94,11 @@ impl DeviceExplanation {
         (self.events > 0).then(|| self.trend()).into_iter().chain(fit).chain(advice).collect()
     }
 
+    /// Whether what grew was collected by a loop, and freed after it. What steps pile up is freed too, as the job returns.
+    pub(crate) fn is_growth_over(&self) -> bool {
+        matches!(self.rounds, Rounds::Loop(..)) && self.growing.first().is_some_and(|growth| growth.is_let_go)
+    }
+
     fn trend(&self) -> Finding {
         let (over, unit) = match &self.rounds {
             Rounds::Steps(count) => (counted(*count, "step"), "step"),
@@ -123,7 +128,13 @@ impl DeviceExplanation {
                 let is_late = |&gaining: &u64| self.steps.is_some_and(|steps| steps > 20 && gaining < steps as u64 / 2);
                 let last =
                     gaining.filter(is_late).map_or(String::new(), |gaining| format!("about the last {gaining} of "));
-                ("Growing", format!("Over {last}{over}, {}.{full}", gains(&self.growing)))
+                let end = if self.is_growth_over() { " It was let go after the loop." } else { "" };
+                ("Growing", format!("Over {last}{over}, {}.{end}{full}", gains(&self.growing)))
+            }
+            _ if let Some(Doubt::Graph(keeper)) = &self.doubt => {
+                let graph =
+                    "keeps an autograd graph that each step adds to, and its nodes take RAM. Keep .item() or .detach()";
+                ("Leaks", format!("No tensors pile up here over {over}, but {} {graph}.", shown(keeper)))
             }
             _ if let Some(Doubt::Resident(bytes)) = self.doubt => {
                 let outside = "outside the recorded buffers, as a data loader's worker or another library's malloc can";
@@ -132,12 +143,16 @@ impl DeviceExplanation {
             _ if self.doubt == Some(Doubt::OnlyLatest) => {
                 ("Leaks", format!("None shows over the last {over}, and the earlier ones are not kept."))
             }
-            (Trend::Steady, ..) if let Some(Growth { label, bytes, .. }) = self.bounded.first() => {
+            (Trend::Steady, ..) if let Some(Growth { label, most_bytes: bytes, .. }) = self.bounded.first() => {
                 let pile = format!("{label} piles up as much as {}, and then stops or lets it go", size(*bytes));
                 ("Steady", format!("Nothing keeps growing over {over}. {pile}."))
             }
             (Trend::Steady, ..) if self.slight.is_empty() => ("Steady", format!("Nothing piles up over {over}.")),
             (Trend::Steady, ..) => ("Steady", format!("Little piles up over {over}: {}.", gains(&self.slight))),
+            (_, _, Some(Growth { label, most_bytes, is_let_go: true, .. })) => {
+                let pile = format!("{label} piles up as much as {} and lets it go again", size(*most_bytes));
+                ("Leaks", format!("None is sure. Over {over}, {pile}, as a list does that each epoch resets."))
+            }
             (_, _, Some(Growth { label, bytes, .. })) => (
                 "Leaks",
                 format!(
@@ -156,7 +171,7 @@ impl DeviceExplanation {
             (_, Rounds::Steps(1 | 2), _) => ("Leaks", format!("Cannot tell from {over}. Record five or more.")),
             _ => (
                 "Leaks",
-                format!("None shows over {over}, but the peak comes after them, or towers over a usual step's."),
+                format!("None shows over {over}, but they do not explain the peak, which is in no usual step."),
             ),
         };
         Finding { heading, text }
@@ -198,8 +213,11 @@ impl DeviceExplanation {
             None => "",
         };
         let bound = if why.is_empty() { String::new() } else { format!(" It is a lower bound, {why}.") };
-        let growth =
-            if self.trend == Trend::Growing && !self.is_lower_bound { " A longer run needs more." } else { "" };
+        let growth = if self.trend == Trend::Growing && !self.is_lower_bound {
+            if self.is_growth_over() { " A longer loop needs more." } else { " A longer run needs more." }
+        } else {
+            ""
+        };
         format!("highwater's pool needs a limit of {}{with}{recorded}.{bound}{cards}{growth}", size_rounded_up(limit))
     }
 }

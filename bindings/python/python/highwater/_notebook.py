@@ -36,8 +36,14 @@ def load(shell: Any) -> None:  # noqa: ANN401
         """Runs the cell, and shows what held its memory."""
         if _is_own:
             _native.record_restart()
-        # It shows the cell's value or its error as usual.
-        result = shell.run_cell(cell)
+        # IPython may have counted on to the next cell already, and names the code by its count.
+        count = shell.execution_count
+        shell.execution_count = getattr(shell.displayhook.exec_result, "execution_count", None) or count
+        try:
+            # It shows the cell's value or its error as usual.
+            result = shell.run_cell(cell)
+        finally:
+            shell.execution_count = count
         shown = _native.record_show("this cell")
         page, report = shown or ("", "The cell made no tensor or array.")
         bundle = {"text/plain": report} | ({"text/html": _FRAME.format(html.escape(page))} if page else {})

@@ -11,14 +11,16 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use highwater::Role;
 use highwater::explain::Keeping;
 use highwater::explain::recorder::{BufferKind, Labels};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::objects::{self, Object, Quiet, attributes, imported};
-use super::walk::{self, Found, Walk};
+use super::objects::{self, Object, Quiet, Window, attributes, imported};
+use super::walk::{Found, Walk};
+use super::ways::Way;
 use super::{State, with_state};
 
 const ROUTINE_TIME: Duration = Duration::from_millis(200);
@@ -27,6 +29,8 @@ const THOROUGH_TIME: Duration = Duration::from_secs(2);
 /// The job earns a second of census in this many, and starts with some.
 const TIME_DIVISOR: u32 = 100;
 const FIRST_ALLOWANCE: Duration = Duration::from_millis(500);
+/// A graph with the nodes of more steps than this is a leak.
+const LEAST_GRAPH_STEPS: u64 = 32;
 const EARLY_FAILURES: u32 = 3;
 /// Of keepers, and of modules.
 const MAX_NAMES: usize = 20_000;
@@ -34,8 +38,8 @@ const MAX_NAMES: usize = 20_000;
 const SMALL_VIEW_DIVISOR: u64 = 4;
 
 static IS_REQUESTED: AtomicBool = AtomicBool::new(false);
-/// Whether each source file is the user's. It is held during a census, so that there is one at a time.
-static FILES: Mutex<Option<FxHashMap<String, bool>>> = Mutex::new(None);
+/// Whose each source file is. It is held during a census, so that there is one at a time.
+static FILES: Mutex<Option<FxHashMap<String, Role>>> = Mutex::new(None);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Occasion {
@@ -89,8 +93,12 @@ impl Budget {
 pub fn request() {
     extern "C" fn on_main_thread(_: *mut c_void) -> c_int {
         IS_REQUESTED.store(false, Ordering::Relaxed);
-        Python::try_attach(|py| take(py, Occasion::Routine));
-        0
+        let outcome = Python::try_attach(|py| {
+            take(py, Occasion::Routine);
+            // Python has looked for signals already, and its next instruction may be a long wait.
+            py.check_signals().map_err(|error| error.restore(py))
+        });
+        if outcome == Some(Err(())) { -1 } else { 0 }
     }
 
     if super::is_on() && !IS_REQUESTED.swap(true, Ordering::Relaxed) {
@@ -123,7 +131,7 @@ pub fn take(py: Python<'_>, occasion: Occasion) {
     }
 }
 
-fn count(py: Python<'_>, occasion: Occasion, deadline: Instant, files: &mut FxHashMap<String, bool>) -> PyResult<()> {
+fn count(py: Python<'_>, occasion: Occasion, deadline: Instant, files: &mut FxHashMap<String, Role>) -> PyResult<()> {
     let _quiet = Quiet::new(py)?;
     let is_worker = is_data_loader_worker(py);
     with_state(|state| state.is_data_loader_worker = is_worker.or(state.is_data_loader_worker));
@@ -133,16 +141,19 @@ fn count(py: Python<'_>, occasion: Occasion, deadline: Instant, files: &mut FxHa
     }
     // A third of the time is left for graphs and for names.
     let mut walk = Walk::new(py, deadline - deadline.saturating_duration_since(Instant::now()) / 3)?;
-    let mut is_users = |file: &str| match files.get(file) {
+    let mut role_of = |file: &str| match files.get(file) {
         Some(&known) => known,
-        None => *files.entry(file.to_owned()).or_insert(walk::is_users(file)),
+        None => *files.entry(file.to_owned()).or_insert(Role::of(file)),
     };
-    walk.start_from_variables(occasion == Occasion::End { is_exit: true }, &mut is_users)?;
+    walk.start_from_variables(occasion == Occasion::End { is_exit: true }, &mut role_of)?;
     walk.run();
     walk.deadline = deadline;
     let mut nodes = FxHashMap::default();
+    let mut longest_graph = (0, Way::default());
     for (node, way, keeping) in std::mem::take(&mut walk.graphs) {
+        let before = nodes.len();
         walk.add_graph(node, (way, keeping), &mut nodes);
+        longest_graph = std::cmp::max_by_key(longest_graph, (nodes.len() - before, way), |&(count, _)| count);
     }
 
     // The first way to a buffer is the shortest.
@@ -163,15 +174,16 @@ fn count(py: Python<'_>, occasion: Occasion, deadline: Instant, files: &mut FxHa
     let (mut names, key) = (FxHashMap::default(), |way| walk.ways.keeper(way));
     for way in buffers.values().map(|found| found.way).chain(nodes.values().map(|&(way, _)| way)) {
         if names.len() < MAX_NAMES {
-            names.entry(key(way)).or_insert_with_key(|&(way, items)| match walk.ways.spell(way) {
-                (path, "") => path + items,
-                (path, place) => format!("{path}{items} in {place}"),
+            names.entry(key(way)).or_insert_with_key(|&(way, items)| match walk.ways.spell(way, false) {
+                (_, None) => String::new(),
+                (path, Some("")) => path + items,
+                (path, Some(place)) => format!("{path}{items} in {place}"),
             });
         }
     }
     let module = |(module, way): &(Object<'_>, _)| {
         let class = module.get_type().name().map_or_else(|_| String::new(), |name| name.to_string_lossy().into_owned());
-        (objects::identity(module), format!("{} ({class})", walk.ways.spell(*way).0))
+        (objects::identity(module), format!("{} ({class})", walk.ways.spell(*way, true).0))
     };
     let modules = Vec::from_iter(walk.modules.iter().take(MAX_NAMES).map(module));
     let is_between_passes = occasion == Occasion::StepEnd && walk.is_whole;
@@ -179,6 +191,11 @@ fn count(py: Python<'_>, occasion: Occasion, deadline: Instant, files: &mut FxHa
     with_state(|State { recorder, stacks, .. }| {
         modules.iter().for_each(|(identity, name)| stacks.name_module(recorder, *identity, name));
         let keepers = FxHashMap::from_iter(names.iter().map(|(way, name)| (way, recorder.text(name))));
+        // After its backward pass a graph has no tensors left, but each node still takes RAM.
+        let (steps, (node_count, way)) = (recorder.steps(), longest_graph);
+        if steps >= LEAST_GRAPH_STEPS && node_count as u64 * steps > LEAST_GRAPH_STEPS * stacks.node_count.max(steps) {
+            recorder.graph_keeper = names.get(&key(way)).filter(|name| !name.is_empty()).cloned();
+        }
         let keeper = |way| keepers.get(&key(way)).copied().unwrap_or(0);
         for (&(device, address), found) in &buffers {
             let Some((bytes, labels)) = recorder.buffer(device, address) else { continue };
@@ -209,19 +226,22 @@ fn count(py: Python<'_>, occasion: Occasion, deadline: Instant, files: &mut FxHa
     Ok(())
 }
 
-/// Each step has gradients of its own, so these are found at every one.
+/// Each step has gradients of its own, so these are found at every one. So is the rest of a new optimizer.
 pub fn find_gradients(optimizer: &Object<'_>) -> PyResult<()> {
     if objects::is_tracing(optimizer.py()) {
         return Ok(());
     }
     let _quiet = Quiet::new(optimizer.py())?;
     let mut walk = Walk::new(optimizer.py(), Instant::now() + ROUTINE_TIME)?;
-    walk.start_from_gradients(optimizer);
+    let kind_of =
+        |window: Window| with_state(|state| Some(state.recorder.buffer(window.device, window.address)?.1.kind))?;
+    let is_new = |window| kind_of(window).is_some_and(|kind| kind < BufferKind::OptimizerState);
+    walk.start_from_optimizer(optimizer, is_new);
     walk.run();
     with_state(|state| {
         for found in &walk.found {
             if let Some((_, labels)) = state.recorder.buffer(found.window.device, found.window.address) {
-                labels.kind = labels.kind.max(BufferKind::Gradients);
+                labels.kind = labels.kind.max(found.kind);
             }
         }
     });

@@ -33,12 +33,11 @@ impl Floors {
         }
     }
 
-    /// From the first quarter to the last, if it went on rising after the middle.
+    /// From the start to the last sixteenth, if it went on rising after the first quarter.
     fn gain(&self) -> u64 {
-        let floor = |from: usize| self.all[self.all.len() * from / 4..].iter().copied().min().unwrap_or(0);
-        let gain =
-            floor(3).saturating_sub(self.all.iter().take(self.all.len().div_ceil(4)).copied().min().unwrap_or(0));
-        if floor(3) - floor(1) >= gain / 4 { gain } else { 0 }
+        let floor = |sixteenths: usize| self.all[self.all.len() * sixteenths / 16..].iter().copied().min().unwrap_or(0);
+        let gain = floor(15) - floor(0);
+        if floor(12) - floor(4) >= gain / 4 { gain } else { 0 }
     }
 }
 

@@ -112,6 +112,7 @@ pub struct Stacks {
     modules: FxHashMap<(usize, usize), (u32, bool)>,
     module_count: u32,
     pub has_new_module: bool,
+    pub node_count: u64,
     /// The number and the stack of the nodes that were made outside a backward pass, and within one.
     nodes: [Vec<(u32, u32)>; 2],
 }
@@ -136,6 +137,7 @@ impl Stacks {
         let place = number as usize % NODES_KEPT;
         nodes.resize(nodes.len().max(place + 1), (u32::MAX, 0));
         nodes[place] = made;
+        self.node_count += 1;
         LAST_MADE.set(Some(made));
     }
 

@@ -149,7 +149,7 @@ impl<'py> Walk<'py> {
     }
 
     /// At exit, the frames of an uncaught exception stand for those that were running.
-    pub fn start_from_variables(&mut self, is_exit: bool, is_users: &mut impl FnMut(&str) -> bool) -> PyResult<()> {
+    pub fn start_from_variables(&mut self, is_exit: bool, role_of: &mut impl FnMut(&str) -> Role) -> PyResult<()> {
         let py = self.py;
         for (name, module) in objects::modules(py)
             .iter()
@@ -161,7 +161,9 @@ impl<'py> Walk<'py> {
             let of_loader = || attributes(&globals.get_item("__loader__").ok()??)?.get_item("path").ok()?;
             let file = globals.get_item(intern!(py, "__file__"))?.or_else(|| (name == "__main__").then(of_loader)?);
             let file = file.and_then(|file| text_of(&file));
-            if name == "__main__" || file.as_deref().is_some_and(&mut *is_users) {
+            if name == "__main__"
+                || file.as_deref().is_some_and(|file| role_of(file) == Role::User && !name.starts_with("highwater"))
+            {
                 let unfiled = if globals.contains("Out")? { "the notebook" } else { "__main__" };
                 self.add_globals(&globals, file.as_deref().map_or(unfiled, file_name));
                 self.users_modules.insert(name);
@@ -189,7 +191,7 @@ impl<'py> Walk<'py> {
                 all.extend(std::iter::successors(Some(last), link("tb_next")).filter_map(|it| link("tb_frame")(&it)))
             }
             Some(last) => {
-                let step = Step::Variable(PyString::new(py, "sys.last_traceback").into_any(), "".into());
+                let step = Step::Variable(PyString::new(py, "sys.last_traceback").into_any(), Some("".into()));
                 let context = self.root(Rank::Others, step);
                 self.queues[Rank::Others as usize]
                     .push_back((last, Context { exception: Some(context.way), ..context }));
@@ -203,12 +205,14 @@ impl<'py> Walk<'py> {
             if place < running_count && function == "_engine_run_backward" {
                 self.reads_gradients &= std::mem::take(&mut passes) > 0;
             }
-            let (rank, place) = (
-                if is_users(&file) { Rank::Users } else { Rank::Others },
-                format!("{function}() of {}", file_name(&file)).into(),
-            );
+            if file.ends_with("/highwater/_record.py") {
+                continue;
+            }
+            let rank = if role_of(&file) == Role::User { Rank::Users } else { Rank::Others };
+            let place =
+                (role_of(&file) > Role::Runtime).then(|| format!("{function}() of {}", file_name(&file)).into());
             for (name, value) in frames::variables(&frame)? {
-                let context = self.root(rank, Step::Variable(name, std::rc::Rc::clone(&place)));
+                let context = self.root(rank, Step::Variable(name, place.clone()));
                 self.queues[rank as usize].push_back((value, context));
             }
         }
@@ -216,13 +220,13 @@ impl<'py> Walk<'py> {
     }
 
     fn add_globals(&mut self, globals: &Bound<'py, PyDict>, place: &str) {
-        let place = std::rc::Rc::from(place);
+        let place = Some(std::rc::Rc::from(place));
         self.seen.insert(globals.as_ptr().addr(), globals.clone().into_any());
         for (name, value) in globals.items().iter().filter_map(|it| it.extract::<(Object<'_>, Object<'_>)>().ok()) {
             match text_of(&name) {
                 Some(text) if text != "__builtins__" && self.sort(&value) != Sort::Skipped => {
                     let rank = if text.starts_with('_') { Rank::Others } else { Rank::Users };
-                    let context = self.root(rank, Step::Variable(name, std::rc::Rc::clone(&place)));
+                    let context = self.root(rank, Step::Variable(name, place.clone()));
                     self.queues[rank as usize].push_back((value, context));
                 }
                 _ => {}
@@ -240,27 +244,23 @@ impl<'py> Walk<'py> {
         }
     }
 
-    /// Starts from the gradients of an optimizer's parameters alone.
-    pub fn start_from_gradients(&mut self, optimizer: &Object<'py>) -> Option<()> {
-        let context = Context {
-            way: Way::default(),
-            rank: Rank::Users,
-            kind: BufferKind::Gradients,
-            owner: None,
-            exception: None,
-        };
-        let groups =
-            attributes(optimizer)?.get_item(intern!(self.py, "param_groups")).ok()??.cast_into::<PyList>().ok()?;
-        for group in groups {
+    /// Starts from the gradients of an optimizer's parameters. If the last tensor of its state `is_new`, it also takes that
+    /// and the parameters.
+    pub fn start_from_optimizer(&mut self, optimizer: &Object<'py>, is_new: impl Fn(Window) -> bool) -> Option<()> {
+        let context = |kind| Context { way: Way::default(), rank: Rank::Users, kind, owner: None, exception: None };
+        let (all, tensors) = (attributes(optimizer)?, self.tensors.as_ref()?);
+        let is_tensor = |it: &Object<'py>| is_a(it, &tensors.class);
+        for group in all.get_item(intern!(self.py, "param_groups")).ok()??.cast_into::<PyList>().ok()? {
             let parameters = group.cast::<PyDict>().ok()?.get_item(intern!(self.py, "params")).ok()??;
-            let tensors = self.tensors.as_ref()?;
-            let gradients = parameters
-                .cast::<PyList>()
-                .ok()?
-                .iter()
-                .filter(|it| is_a(it, &tensors.class))
-                .filter_map(|it| tensors.gradient(&it));
-            self.queues[0].extend(gradients.map(|gradient| (gradient, context)));
+            let gradients =
+                parameters.cast::<PyList>().ok()?.iter().filter(is_tensor).filter_map(|it| tensors.gradient(&it));
+            self.queues[0].extend(gradients.map(|gradient| (gradient, context(BufferKind::Gradients))));
+        }
+        let state = all.get_item(intern!(self.py, "state")).ok()??;
+        let (_, first) = state.cast::<PyDict>().ok()?.iter().next()?;
+        let last = first.cast::<PyDict>().ok()?.iter().map(|(_, value)| value).filter(is_tensor).last()?;
+        if !tensors.is_wrapper(&last) && is_new(tensors.window(&last)?) {
+            self.queues[0].push_back((state, context(BufferKind::OptimizerState)));
         }
         Some(())
     }
@@ -471,9 +471,4 @@ impl<'py> Walk<'py> {
             pending.extend(next.into_iter().flatten().map(|(node, _)| node).filter(|node| !node.is_none()));
         }
     }
-}
-
-/// Whether a source file is the user's own.
-pub fn is_users(file: &str) -> bool {
-    Role::of(file) == Role::User
 }

@@ -8,8 +8,8 @@ use super::objects::{Object, text_of};
 const MAX_STEPS: u32 = 12;
 
 pub enum Step<'py> {
-    /// Its name, and where it is.
-    Variable(Object<'py>, Rc<str>),
+    /// Its name, and where it is. One of PyTorch's own has no place, since the user can do nothing about it.
+    Variable(Object<'py>, Option<Rc<str>>),
     Attribute(Object<'py>),
     /// A `str` or an `int`.
     Key(Object<'py>),
@@ -56,19 +56,26 @@ impl<'py> Ways<'py> {
         self.0[way.0 as usize].container.map_or((way, ""), |container| (container, "[…]"))
     }
 
-    /// With `…` or `*` for an index, and where its variable is. `repr` would run the job's handlers of signals.
-    pub fn spell(&self, way: Way) -> (String, &str) {
+    /// With the place of its variable. `joins_layers` puts `*` for a module's index. This uses no `repr`, which would run
+    /// the job's handlers of signals.
+    pub fn spell(&self, way: Way, joins_layers: bool) -> (String, Option<&str>) {
         let entries =
             std::iter::successors(Some(&self.0[way.0 as usize]), |entry| Some(&self.0[entry.from.0 as usize]));
-        let (mut parts, mut place) = (Vec::new(), "");
+        let (mut parts, mut place) = (Vec::new(), None);
         let name = |name: &Object<'py>| text_of(name).unwrap_or_default();
         for entry in entries.take_while(|entry| entry.count > 0) {
             parts.push(match &entry.step {
                 Step::Variable(variable, at) => {
-                    place = at;
+                    place = at.as_deref();
                     name(variable)
                 }
-                Step::Attribute(part) if name(part).parse::<u64>().is_ok() => ".*".to_owned(),
+                Step::Attribute(part) if name(part).parse::<u64>().is_ok() => {
+                    if joins_layers {
+                        ".*".to_owned()
+                    } else {
+                        format!("[{}]", name(part))
+                    }
+                }
                 Step::Attribute(part) => format!(".{}", name(part)),
                 Step::Key(key) if let Some(text) = text_of(key) => format!("['{text}']"),
                 Step::Key(key) if let Ok(number) = pyo3::types::PyAnyMethods::extract::<i64>(key) => {

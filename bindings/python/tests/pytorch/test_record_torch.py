@@ -206,6 +206,25 @@ def test_a_job_whose_worker_leaks_is_not_steady():
     assert (device["trend"], "its largest child at" in " ".join(done.stderr.split())) == ("unknown", True)
 
 
+def test_a_sum_of_losses_is_named_though_it_keeps_no_tensors_and_each_model_of_a_sweep_has_its_kinds():
+    source = """
+        import torch
+        running = 0
+        for width in (8, 8, 8, 1024):
+            model = torch.nn.Linear(width, width, bias=False)
+            optimizer = torch.optim.Adam(model.parameters())
+            for _ in range(25):
+                loss = model(torch.ones(1, width)).sum()
+                loss.backward()
+                optimizer.step()
+                running += loss
+        del model, optimizer
+    """
+    done, device = recorded(source)
+    assert "running in job.py keeps an autograd graph" in " ".join(done.stderr.split())
+    assert {it["name"]: it["bytes"] >> 20 for it in device["by_kind"]}["optimizer state"] == 8
+
+
 def test_looking_at_tensors_spoils_no_trace_and_no_gradient():
     source = """
         import torch
@@ -254,7 +273,8 @@ def test_a_notebook_shows_the_page_under_the_cell_and_names_its_outputs():
     """
     output = finish(sys.executable, write("job.py", source), IPYTHONDIR="ipython", **one_card()).stdout
     assert re.search(
-        r"Kept by +Out\[3\] in the notebook, 5\.9 GiB.*100\.0 MiB .*before the recording.*<iframe True\n.*False\n$",
+        r"at cell In\[4\]:1.*Kept by +Out\[3\] in the notebook, 5\.9 GiB"
+        r".*100\.0 MiB .*before the recording.*<iframe True\n.*False\n$",
         output,
         re.DOTALL,
     ), output

@@ -25,6 +25,7 @@ pub fn convert(fields: &Fields<'_>, about: Dict<'_>, devices: &[Value]) -> Resul
         worker_peak_bytes: about.bytes(Key::worker_resident),
         gained_bytes: about.bytes(Key::resident_gained).unwrap_or(0),
     });
+    recording.graph_keeper = Some(about.text(Key::graph_kept_by).to_owned()).filter(|name| !name.is_empty());
     let mut stacks = Stacks::new(fields, &mut recording.origins);
     let tracks = devices.iter().map(|&entries| track(fields, &mut stacks, fields.list(entries)?));
     tracks.collect::<Result<Vec<_>>>()?.into_iter().try_for_each(|track| recording.add_track(track))?;
