@@ -1,109 +1,118 @@
-"""What `highwater record` costs, beside PyTorch's own history: `python recording.py cuda|cpu`.
+"""What `highwater record` costs, beside PyTorch's own history: `python recording.py cuda|cpu [--long]`.
 
-Each figure is the least of several processes, which take turns, since other work on the machine only ever adds time.
+The machine's speed drifts by more than we add. So one process of each mode stays alive, they take short turns, and a
+figure is the median over all turns of several such groups.
 """
 
-import json
 import resource
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from statistics import median
 
-ROUNDS = 5
+GROUPS, TURNS, ALLOCATIONS = 2, 20, 20_000
 LONG_JOB_ALLOCATIONS = 20_000_000
 
 
-def least_seconds(work: Callable[[], object], times: int) -> float:
-    def timed() -> float:
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
-
-    return min(timed() for _ in range(times))
-
-
-def allocation_ns(device: str, depth: int) -> float:
-    """Of one `torch.empty` and its free, under that many Python frames."""
+def allocate(device: object, depth: int) -> None:
     import torch
 
-    if depth > 3:
-        return allocation_ns(device, depth - 1)
-    place = torch.empty(1, device=device).device
-
-    def allocate() -> None:
-        # Enough for the recorder to thin its history several times.
-        for _ in range(200_000):
-            torch.empty(1024, device=place)
-
-    return least_seconds(allocate, 3) / 200_000 * 1e9
+    if depth > 4:
+        return allocate(device, depth - 1)
+    for _ in range(ALLOCATIONS):
+        torch.empty(1024, device=device)
 
 
-def step_ms(device: str) -> float:
+def training(device: str) -> Callable[[], None]:
     """GPT-2's twelve layers under AdamW. On the CPU they are narrow, so that each operator has little to do."""
     import torch
     import transformers
 
-    torch.set_num_threads(1)
-    shape = transformers.GPT2Config(
-        n_embd=768 if device == "cuda" else 192, vocab_size=2000, attn_implementation="eager"
-    )
+    width = 768 if device == "cuda" else 192
+    shape = transformers.GPT2Config(n_embd=width, vocab_size=2000, attn_implementation="eager")
     model = transformers.GPT2LMHeadModel(shape).to(device)
     optimizer, tokens = torch.optim.AdamW(model.parameters()), torch.ones(2, 128, dtype=torch.long, device=device)
 
     def steps() -> None:
-        for _ in range(4):
+        for _ in range(TASKS["step"][1][device]):
             model(tokens, labels=tokens).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
 
-    return least_seconds(steps, 25 if device == "cuda" else 4) / 4 * 1e3
+    return steps
 
 
-def long_job_mib(device: str) -> float:
-    """What the process gains over a job that leaks one small tensor in twenty, which fills the recorder's table."""
+# Each with its row, and how many of that a turn has on each device.
+TASKS = {
+    "step": ("A step, µs", {"cuda": 5, "cpu": 1}),
+    "10": ("An allocation and its free under 10 frames, µs", {"cuda": ALLOCATIONS, "cpu": ALLOCATIONS}),
+    "60": ("The same under 60 frames, µs", {"cuda": ALLOCATIONS, "cpu": ALLOCATIONS}),
+}
+
+
+def serve(device: str, mode: str) -> None:
+    """Answers each task's name with its seconds, and `long` with the MiB that the process gains."""
     import torch
 
-    place, kept = torch.empty(1, device=device).device, []
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    for _ in range(LONG_JOB_ALLOCATIONS // 20):
-        kept.append([torch.empty(16, device=place) for _ in range(20)][0])  # noqa: RUF015
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
-
-
-def in_child(device: str, mode: str, what: str, folder: str) -> dict[str, float]:
-    launcher = ["-m", "highwater", "record", "-o", f"{folder}/job.pickle"] if mode == "record" else []
-    done = subprocess.run([sys.executable, *launcher, __file__, device, mode, what], capture_output=True, check=True)
-    return dict(json.loads(done.stdout))
-
-
-def measure(device: str, mode: str, what: str) -> dict[str, float]:
-    import torch
-
+    torch.set_num_threads(1)
     if mode == "history":
         torch.cuda.memory._record_memory_history(stacks="python", max_entries=100_000)
-    if what == "memory":
-        return {"MiB gained by a long job": long_job_mib(device)}
-    return {
-        "A step, ms": step_ms(device),
-        **{f"An allocation and its free under {depth} frames, ns": allocation_ns(device, depth) for depth in (10, 60)},
-    }
+    place = torch.empty(1, device=device).device
+    tasks = {"step": training(device), **{depth: partial(allocate, place, int(depth)) for depth in ("10", "60")}}
+    for name in map(str.strip, sys.stdin):
+        start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        if name in tasks:
+            tasks[name]()
+            print(time.perf_counter() - start, flush=True)
+            continue
+        # One small tensor in twenty leaks, which fills the recorder's table.
+        kept = [[torch.empty(16, device=place) for _ in range(20)].pop() for _ in range(LONG_JOB_ALLOCATIONS // 20)]
+        time.sleep(10)
+        print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024, flush=True)
+        del kept
 
 
-def main(device: str) -> None:
+def ask(server: "subprocess.Popen[str]", task: str) -> float:
+    assert server.stdin
+    assert server.stdout
+    print(task, file=server.stdin, flush=True)
+    return float(server.stdout.readline())
+
+
+def main(device: str, output: Path, is_long: bool) -> None:
     modes = ["plain", "record", *(["history"] if device == "cuda" else [])]
-    with tempfile.TemporaryDirectory() as folder:
-        rounds = [{mode: in_child(device, mode, "time", folder) for mode in modes} for _ in range(ROUNDS)]
-        print("| |", " | ".join(modes), "|\n|---|" + "---|" * len(modes))
-        for name in rounds[0]["plain"]:
-            print(f"| {name} |", " | ".join(f"{min(it[mode][name] for it in rounds):,.1f}" for mode in modes), "|")
-        plain, recorded = (in_child(device, mode, "memory", folder) for mode in modes[:2])
-        for name in plain:
-            print(f"| {name} | {plain[name]:,.0f} | {recorded[name]:,.0f} |")
-        print(f"\nThe long job's file has {Path(folder, 'job.pickle').stat().st_size / 1e6:.1f} MB.")
+    turns: dict[str, list[list[float]]] = {task: [] for task in TASKS}
+    for group in range(GROUPS):
+        with ExitStack() as stack:
+            servers = []
+            for mode in modes:
+                launcher = ["-m", "highwater", "record", "-o", str(output)] if mode == "record" else []
+                command, pipe = [sys.executable, *launcher, __file__, device, mode], subprocess.PIPE
+                server = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True)
+                servers.append(stack.enter_context(server))
+            for task, rows in turns.items():
+                rows += [[ask(server, task) for server in servers] for _ in range(TURNS + 3)][3:]
+            if group == GROUPS - 1 and is_long:
+                gains, file_bytes = [ask(server, "long") for server in servers[:2]], output.stat().st_size
+    print("| | PyTorch |", " | ".join(f"Added by {mode}" for mode in modes[1:]), "|\n|---|" + "---|" * len(modes))
+    for task, rows in turns.items():
+        name, counts = TASKS[task]
+        plain, *added = (median(row[at] - row[0] * bool(at) for row in rows) for at in range(len(modes)))
+        cells = [f"{seconds / counts[device] * 1e6:,.2f} ({seconds / plain:.1%})" for seconds in added]
+        print(f"| {name} | {plain / counts[device] * 1e6:,.2f} |", " | ".join(cells), "|")
+    if is_long:
+        print(f"| A long job's gain, MiB | {gains[0]:,.0f} | {gains[1] - gains[0]:,.0f} |")
+        print(f"\nIts file has {file_bytes / 1e6:.1f} MB.")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1]) if len(sys.argv) == 2 else print(json.dumps(measure(*sys.argv[1:])))
+    with tempfile.TemporaryDirectory() as folder:
+        if sys.argv[2:] in ([], ["--long"]):
+            main(sys.argv[1], Path(folder, "job.pickle"), "--long" in sys.argv)
+        else:
+            serve(*sys.argv[1:])

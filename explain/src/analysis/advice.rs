@@ -77,6 +77,9 @@ pub fn stop_growth(recording: &Recording, track: &Track, Growth { site, label, k
             format!("{} gets larger with each step, as a cache or its inputs do. Cap its length.", shown(&keeper.name))
         }
         _ if let Some(keeper) = keeper => release(keeper, track.is_cpu()),
+        _ if let Some(name) = recording.graph_keeper.clone() => {
+            release(&Keeper { name, keeping: Keeping::Graph, bytes: 0, count: 0 }, false)
+        }
         Kind::Gradients => {
             "What piles up is made in the backward pass. Find the list or hook that keeps gradients from step \
                             to step, or a backward(create_graph=True)."

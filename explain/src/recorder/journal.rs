@@ -21,6 +21,8 @@ const MOST_LIVE: usize = 900_000;
 const MOST_LIVE_SMALL: usize = 850_000;
 const SMALL_BYTES: u64 = 64 << 10;
 const CLOCK_READING_US: u64 = 1000;
+/// While events come faster than that.
+const EVENTS_BETWEEN_READINGS: u64 = 16;
 const NEVER: u64 = u64::MAX;
 
 /// What is known of a buffer. Stacks and texts are the recorder's numbers.
@@ -87,6 +89,7 @@ pub struct Journal {
     /// In microseconds since `started`.
     times: Curve,
     started: Instant,
+    next_reading: u64,
     refusal: Option<(u64, Labels, Refusal)>,
     refusal_count: usize,
     left_out_count: u64,
@@ -115,6 +118,7 @@ impl Journal {
             reserved: Vec::new(),
             times: Vec::new(),
             started,
+            next_reading: 0,
             refusal: None,
             refusal_count: 0,
             left_out_count: 0,
@@ -154,9 +158,12 @@ impl Journal {
         self.live.insert(address, Live { bytes, from: self.clock, labels, node });
         self.live_bytes = self.live_bytes.saturating_add(bytes);
         self.moments.note_level(self.clock, self.live_bytes);
-        let now_us = self.started.elapsed().as_micros() as u64;
-        if self.times.last().is_none_or(|&(_, last)| now_us >= last + CLOCK_READING_US) {
-            self.times.push((self.clock, now_us));
+        if self.clock >= self.next_reading {
+            let now_us = self.started.elapsed().as_micros() as u64;
+            match self.times.last().is_none_or(|&(_, last)| now_us >= last + CLOCK_READING_US) {
+                true => self.times.push((self.clock, now_us)),
+                false => self.next_reading = self.clock + EVENTS_BETWEEN_READINGS,
+            }
         }
     }
 
@@ -201,7 +208,8 @@ impl Journal {
         self.refusal.as_mut().map(|(.., refusal)| refusal)
     }
 
-    pub(super) fn buffer(&mut self, address: u64) -> Option<(u64, &mut Labels)> {
+    /// As [`Recorder::buffer`](super::Recorder::buffer).
+    pub fn buffer(&mut self, address: u64) -> Option<(u64, &mut Labels)> {
         self.live.get_mut(&address).map(|live| (live.bytes, &mut live.labels))
     }
 

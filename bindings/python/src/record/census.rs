@@ -236,7 +236,15 @@ pub fn find_gradients(optimizer: &Object<'_>) -> PyResult<()> {
     let kind_of =
         |window: Window| with_state(|state| Some(state.recorder.buffer(window.device, window.address)?.1.kind))?;
     let is_new = |window| kind_of(window).is_some_and(|kind| kind < BufferKind::OptimizerState);
-    walk.start_from_optimizer(optimizer, is_new);
+    let label = |address| {
+        let label_in = |state: &mut State| {
+            let labels = state.recorder.journals().find_map(|(_, journal)| Some(journal.buffer(address)?.1))?;
+            labels.kind = labels.kind.max(BufferKind::Gradients);
+            Some(())
+        };
+        with_state(label_in).flatten().is_some()
+    };
+    walk.start_from_optimizer(optimizer, label, is_new);
     walk.run();
     with_state(|state| {
         for found in &walk.found {

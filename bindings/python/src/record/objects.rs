@@ -99,6 +99,7 @@ pub fn is_tracing(py: Python<'_>) -> bool {
 /// The methods and getters of PyTorch's base class, which is written in C++. They need a [`Quiet`].
 pub struct Tensors<'py> {
     pub class: Bound<'py, PyType>,
+    plain_class: Option<Object<'py>>,
     is_copy_on_write: Option<Object<'py>>,
     data_ptr: Object<'py>,
     storage_offset: Object<'py>,
@@ -127,6 +128,7 @@ impl<'py> Tensors<'py> {
         let method = |name| class.getattr(name).ok();
         let getter = |name| method(name)?.getattr(intern!(py, "__get__")).ok();
         Some(Self {
+            plain_class: imported(py, "torch", "Tensor"),
             is_copy_on_write: imported(py, "torch._C", "_is_cow_tensor"),
             data_ptr: method("data_ptr")?,
             storage_offset: method("storage_offset")?,
@@ -169,6 +171,14 @@ impl<'py> Tensors<'py> {
     /// PyTorch warns of asking any but a leaf.
     pub fn gradient(&self, tensor: &Object<'py>) -> Option<Object<'py>> {
         ask(&self.grad, &self.unviewed(tensor).filter(|it| is(&self.is_leaf, it) == Some(true))?)
+    }
+
+    /// The gradient of a parameter that an optimizer has just used, and its address if it is a plain tensor.
+    pub fn used_gradient(&self, parameter: &Object<'py>) -> Option<(Object<'py>, Option<u64>)> {
+        let gradient = ask(&self.grad, parameter)?;
+        let is_plain = self.plain_class.as_ref().is_some_and(|class| class.as_ptr() == gradient.get_type_ptr().cast());
+        let address = is_plain.then(|| ask(&self.data_ptr, &gradient)?.extract().ok()).flatten();
+        Some((gradient, address))
     }
 
     /// The node that made it.

@@ -108,6 +108,8 @@ pub struct Stacks {
     known: FxHashMap<(u32, Place), Known>,
     lines: FxHashMap<Place, (u32, bool)>,
     operators: FxHashMap<Class, [u32; 2]>,
+    /// By the forward stack and the node's class. There are no more than the recorder has stacks, times the classes.
+    backward: FxHashMap<(u32, Class), u32>,
     /// By identity, each module's frame, and whether that has its name.
     modules: FxHashMap<(usize, usize), (u32, bool)>,
     module_count: u32,
@@ -156,6 +158,9 @@ impl Stacks {
     #[inline]
     fn find(&mut self, recorder: &mut Recorder, caller: &Caller<'_>) -> Known {
         let below = caller.running.map_or(0, |running| self.of_node(recorder, running));
+        if caller.hash == (0, 0) {
+            return Known { stack: below, is_in_module: false, is_in_wrapper: false };
+        }
         match self.known.get(&(below, caller.hash)) {
             Some(&known) => known,
             None => self.add(recorder, below, caller),
@@ -168,9 +173,11 @@ impl Stacks {
         let made =
             |number: u32| rings.iter().find_map(|it| it.get(number as usize % NODES_KEPT).filter(|it| it.0 == number));
         let forward = number.and_then(made).map_or(0, |&(_, stack)| stack);
-        let frames =
-            self.operators.entry(class).or_insert_with(|| recorder.backward(&class.name().unwrap_or_default()));
-        frames.iter().fold(forward, |stack, &frame| recorder.call(stack, frame))
+        *self.backward.entry((forward, class)).or_insert_with(|| {
+            let frames =
+                self.operators.entry(class).or_insert_with(|| recorder.backward(&class.name().unwrap_or_default()));
+            frames.iter().fold(forward, |stack, &frame| recorder.call(stack, frame))
+        })
     }
 
     #[cold]

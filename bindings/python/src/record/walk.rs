@@ -244,17 +244,24 @@ impl<'py> Walk<'py> {
         }
     }
 
-    /// Starts from the gradients of an optimizer's parameters. If the last tensor of its state `is_new`, it also takes that
-    /// and the parameters.
-    pub fn start_from_optimizer(&mut self, optimizer: &Object<'py>, is_new: impl Fn(Window) -> bool) -> Option<()> {
+    /// Starts from the gradients of an optimizer's parameters, but for those at whose address `label` finds a buffer. If a
+    /// tensor of its state `is_new`, it also takes that state and the parameters.
+    pub fn start_from_optimizer(
+        &mut self,
+        optimizer: &Object<'py>,
+        label: impl Fn(u64) -> bool,
+        is_new: impl Fn(Window) -> bool,
+    ) -> Option<()> {
         let context = |kind| Context { way: Way::default(), rank: Rank::Users, kind, owner: None, exception: None };
         let (all, tensors) = (attributes(optimizer)?, self.tensors.as_ref()?);
         let is_tensor = |it: &Object<'py>| is_a(it, &tensors.class);
         for group in all.get_item(intern!(self.py, "param_groups")).ok()??.cast_into::<PyList>().ok()? {
             let parameters = group.cast::<PyDict>().ok()?.get_item(intern!(self.py, "params")).ok()??;
-            let gradients =
-                parameters.cast::<PyList>().ok()?.iter().filter(is_tensor).filter_map(|it| tensors.gradient(&it));
-            self.queues[0].extend(gradients.map(|gradient| (gradient, context(BufferKind::Gradients))));
+            let parameters = parameters.cast::<PyList>().ok()?.iter().filter(is_tensor);
+            let others = parameters
+                .filter_map(|it| tensors.used_gradient(&it))
+                .filter(|(_, address)| !address.is_some_and(&label));
+            self.queues[0].extend(others.map(|(gradient, _)| (gradient, context(BufferKind::Gradients))));
         }
         let state = all.get_item(intern!(self.py, "state")).ok()??;
         let (_, first) = state.cast::<PyDict>().ok()?.iter().next()?;

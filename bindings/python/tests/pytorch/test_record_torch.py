@@ -221,7 +221,7 @@ def test_a_sum_of_losses_is_named_though_it_keeps_no_tensors_and_each_model_of_a
         del model, optimizer
     """
     done, device = recorded(source)
-    assert "running in job.py keeps an autograd graph" in " ".join(done.stderr.split())
+    assert re.search("running in job.py keeps (an|the) autograd graph", " ".join(done.stderr.split()))
     assert {it["name"]: it["bytes"] >> 20 for it in device["by_kind"]}["optimizer state"] == 8
 
 
