@@ -24,3 +24,6 @@ CUresult cuGetProcAddress(const char *name, void **function, int, cuuint64_t, CU
 // PyTorch insists on finding these, but calls them only for collectives.
 CUresult cuMemsetD32Async(CUdeviceptr, unsigned, size_t, CUstream) { return NOT_SUPPORTED; }
 CUresult cuStreamWriteValue32(CUstream, CUdeviceptr, cuuint32_t, unsigned) { return NOT_SUPPORTED; }
+// Older releases ask for it with no version.
+#undef cuStreamWriteValue32
+CUresult cuStreamWriteValue32(CUstream, CUdeviceptr, cuuint32_t, unsigned) { return NOT_SUPPORTED; }

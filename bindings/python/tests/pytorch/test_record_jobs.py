@@ -20,12 +20,12 @@ def lines(*command, **variables):
     )
 
 
-def check_kinds(device, expected):
+def check_kinds(device, expected, has_all_gradients=True):
     """A card rounds each tensor up, and a peak in the forward pass has no gradients."""
     kinds = {share["name"]: share["bytes"] for share in device["by_kind"]}
     assert sum(kinds.values()) == device["peak_requested_bytes"]
-    if kinds.get("activations", 0) > expected["weights"]:
-        del expected["gradients"]
+    if kinds.get("activations", 0) > expected["weights"] or not has_all_gradients:
+        assert kinds.get("gradients", 0) <= 1.01 * expected.pop("gradients")
     assert {kind: kinds.get(kind) for kind in expected} == pytest.approx(expected, rel=0.01)
 
 
@@ -59,10 +59,8 @@ def test_each_ranks_peak_is_pytorchs_own_to_the_byte_on_the_double(job):
     for rank in ranks:
         device = explained(f"job.rank{rank['rank']}.pickle")["devices"][0]
         assert (device["index"], device["peak_requested_bytes"]) == (0, rank["peak"])
-        # FSDP peaks before the backward pass has come to the first layer, which has a sixth of the weights.
-        check_kinds(
-            device, rank["kinds"] | ({"gradients": rank["kinds"]["gradients"] * 5 / 6} if job == "fsdp" else {})
-        )
+        # FSDP peaks within the backward pass, at a layer that depends on how fast the collectives are.
+        check_kinds(device, rank["kinds"], has_all_gradients=job != "fsdp")
 
 
 @pytest.mark.parametrize("job", ["lora", "lightning", "compiled"])
