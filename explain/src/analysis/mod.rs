@@ -25,8 +25,9 @@ pub(crate) use trend::{Doubt, Rounds};
 use crate::cards::Card;
 use crate::recording::{Format, Kind, Lack, Recording, Resident, Track};
 
-/// A loop is warned of once this many times its rounds so far would fill the device.
+/// Growth is warned of once this many times its rounds so far would fill the device, or else after that many steps.
 const NEAR_FACTOR: u64 = 100;
+const PATIENT_STEPS: usize = 100;
 
 /// What a [`Recording`] shows. Its message is a report for a person, and [`to_json`](Self::to_json) has all of it.
 #[derive(Clone, Debug, Serialize)]
@@ -144,9 +145,9 @@ impl Recording {
         let warning = |track| {
             let device = self.explain_device(track, None);
             let growth = device.growing.first().filter(|_| device.steps >= Some(least_steps))?;
-            // A loop that generates or evaluates grows by design, and ends.
+            // A loop that generates or evaluates grows by design, and ends. So does a short list that is still filling.
             let is_near = |(left, ..): (u64, _, _)| left / NEAR_FACTOR <= device.steps.unwrap_or(0) as u64;
-            if matches!(device.rounds, Rounds::Loop(..)) && !device.full_in.is_some_and(is_near) {
+            if !matches!(device.rounds, Rounds::Steps(PATIENT_STEPS..)) && !device.full_in.is_some_and(is_near) {
                 return None;
             }
             let sites = device.growing.iter().map(|growth| growth.site.clone()).collect();

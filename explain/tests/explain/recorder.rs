@@ -170,3 +170,14 @@ proptest! {
         prop_assert_eq!(found, peak);
     }
 }
+
+#[test]
+fn a_short_list_that_is_still_filling_raises_no_alarm_unless_room_is_short() {
+    let warnings = |steps, total_bytes| {
+        let mut job = Running::new();
+        job.recorder.journal(0).total_bytes = Some(total_bytes);
+        job.train(steps, |job, _| _ = job.alloc(2 * MIB, 11));
+        job.recorder.copy().into_recording().unwrap().leak_warnings(10).len()
+    };
+    assert_eq!([warnings(20, 80 * GIB), warnings(20, GIB), warnings(120, 80 * GIB)], [0, 1, 1]);
+}
