@@ -14,6 +14,8 @@
 #[cfg(all(target_os = "linux", any(feature = "model", highwater_exports)))]
 mod driver;
 #[cfg(all(target_os = "linux", any(feature = "model", highwater_exports)))]
+mod ending;
+#[cfg(all(target_os = "linux", any(feature = "model", highwater_exports)))]
 pub mod ffi;
 #[cfg(all(target_os = "linux", any(feature = "model", highwater_exports)))]
 mod libraries;

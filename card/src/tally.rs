@@ -81,6 +81,8 @@ pub struct Tally {
     pub has_bare_pytorch: bool,
     /// Whether another program read memory back after a kernel had run.
     pub has_read_back: bool,
+    /// The processes that took part of a card, and have not exited with status 0.
+    pub unfinished: BTreeSet<u32>,
 }
 
 impl Tally {
@@ -90,6 +92,8 @@ impl Tally {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(tally),
             log => log?,
         };
+        let files = fs::read_dir(folder)?.flatten().filter(|file| file.metadata().is_ok_and(|it| it.len() > 0));
+        tally.unfinished.extend(files.filter_map(|file| file.path().file_stem()?.to_str()?.parse::<u32>().ok()));
         for (kind, rest) in log.lines().filter_map(|line| line.split_once(' ')) {
             let figures = Vec::from_iter(rest.split(' ').map_while(|figure| figure.parse::<u64>().ok()));
             match (kind, &figures[..]) {
@@ -117,13 +121,13 @@ impl Tally {
 /// What a process holds of a card: all, and of that its contexts and NCCL's buffers.
 pub(crate) type Held = [u64; 3];
 
-/// One process's side of the folder. Its file of figures is locked for as long as it lives.
+/// One process's side of the folder. Its file of figures is locked for as long as it lives, and removed if it ends well.
 pub(crate) struct Ledger {
     pub pid: u32,
     folder: PathBuf,
     log: File,
     own: File,
-    own_path: PathBuf,
+    pub own_path: PathBuf,
     peaks: BTreeMap<usize, u64>,
     logged: BTreeSet<String>,
 }

@@ -18,6 +18,11 @@ impl Processes {
         set_child_subreaper(Some(getpid()))?;
         Ok(Self { strangers: descendants(&[]), first: command.spawn()? })
     }
+
+    /// Without those that have ended and not been waited for.
+    pub fn running(&self) -> impl Iterator<Item = Pid> {
+        descendants(&self.strangers).into_iter().filter(|pid| fs::read_link(format!("/proc/{pid}/exe")).is_ok())
+    }
 }
 
 /// Each with its parent.

@@ -85,6 +85,41 @@ def test_a_job_that_uses_no_card_or_never_ends_is_not_said_to_fit():
     assert "neither ended nor settled after 2 s" in said(finish(*FIT, "t4", "--timeout=2", waits, status=2))
 
 
+WORKER = """
+import multiprocessing, os, threading, time
+def work():
+    import job
+    job.take(1)
+    ready.set()
+    {ending}
+ready = multiprocessing.Event()
+worker = {kind}(target=work)
+worker.start()
+assert ready.wait(30)
+{then}
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "ending", "then", "status"),
+    [
+        ("multiprocessing.Process", "pass", "worker.join()", 0),
+        ("multiprocessing.Process", "time.sleep(60)", "worker.terminate()", 0),
+        ("multiprocessing.Process", "1 / 0", "worker.join()", 2),
+        ("multiprocessing.Process", "os.abort()", "worker.join()", 2),
+        ("multiprocessing.Process", "time.sleep(60)", "os._exit(0)", 2),
+        ("threading.Thread", "pass", "worker.join()", 0),
+        ("threading.Thread", "1 / 0", "worker.join()", 2),
+    ],
+)
+def test_a_worker_that_was_not_seen_to_its_end_leaves_no_verdict(kind, ending, then, status):
+    kind = kind.replace(".Process", ".get_context('fork').Process")
+    job("")
+    script = write("main.py", WORKER.format(kind=kind, ending=ending, then=then))
+    report = said(finish(*FIT, "t4", script, status=status))
+    assert ("Part of the job did not come to its end" in report) == (status == 2)
+
+
 def test_processes_share_a_card_only_while_they_live():
     script = job("""
         import subprocess

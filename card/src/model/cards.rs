@@ -187,8 +187,11 @@ impl Machine {
     fn ledger(&mut self) -> Option<&mut Ledger> {
         let folder = &SPEC.as_ref()?.folder;
         self.ledger.take_if(|ledger| ledger.pid != std::process::id());
-        let open = || Ledger::open(folder).unwrap_or_else(|error| misuse(format_args!("its folder is lost: {error}")));
-        Some(self.ledger.get_or_insert_with(open))
+        Some(self.ledger.get_or_insert_with(|| {
+            let ledger = Ledger::open(folder).unwrap_or_else(|why| misuse(format_args!("its folder is lost: {why}")));
+            crate::ending::remove_on_success(&ledger.own_path);
+            ledger
+        }))
     }
 
     pub fn find(&self, ordinal: i32) -> Outcome<usize> {

@@ -56,6 +56,8 @@ struct Line {
     guess: Option<Guess>,
     kept_back: Option<String>,
     unfit_pytorch: Option<String>,
+    dismissed: Option<u32>,
+    has_lost_thread: bool,
 }
 
 /// One that has used a card.
@@ -82,6 +84,10 @@ pub struct Notes {
     pub kept_back: BTreeSet<String>,
     /// The release of a PyTorch that cannot use the virtual card.
     pub unfit_pytorch: Option<String>,
+    /// The processes that had been seen for long enough, or to which the job itself sent a signal.
+    pub dismissed: BTreeSet<u32>,
+    /// Whether a thread ended with an exception.
+    pub has_lost_thread: bool,
 }
 
 impl Guess {
@@ -134,7 +140,10 @@ impl Notes {
                 notes.guesses.extend(line.guess.filter(|_| stop.is_none()).map(|guess| (guess.r#use, guess.place())));
                 notes.kept_back.extend(line.kept_back.as_deref().map(escaped));
                 notes.unfit_pytorch = notes.unfit_pytorch.or(line.unfit_pytorch);
+                notes.dismissed.extend(line.dismissed);
+                notes.has_lost_thread |= line.has_lost_thread && stop.is_none();
             }
+            notes.dismissed.extend(stop.and_then(|_| path.file_stem()?.to_str()?.parse::<u32>().ok()));
             notes.processes.extend(rank.map(|rank| Process { rank, recording: path.with_extension("pickle"), stop }));
         }
         notes

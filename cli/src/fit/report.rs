@@ -148,6 +148,10 @@ impl Report<'_> {
             End::Stopped(Stop::Rising) => {
                 "The job's peak was still rising when it was stopped. --steps lets it run longer.".into()
             }
+            _ if self.trial.has_lost_part => format!(
+                "Part of the job did not come to its end: a thread or a process failed, or was left running. {}",
+                causes.join(" ")
+            ),
             _ if notes.may_have_skipped_training() => {
                 "Its optimizer never took a step, and a made-up value may have decided that. Training needs more."
                     .into()

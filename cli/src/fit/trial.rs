@@ -60,6 +60,8 @@ pub struct Recorded {
 
 pub struct Trial {
     pub end: End,
+    /// Whether one of its threads or other processes failed, or was left running.
+    pub has_lost_part: bool,
     pub tally: Tally,
     pub notes: Notes,
     /// The one with the highest peak is first.
@@ -137,8 +139,14 @@ impl Trial {
             let file = File::create(&output)?;
             command.stdout(file.try_clone()?).stderr(file);
         }
-        let started = Processes::start(&mut command).with_context(|| format!("cannot start {}", job.name()))?;
-        let end = wait(job, started, &results)?;
+        let mut started = Processes::start(&mut command).with_context(|| format!("cannot start {}", job.name()))?;
+        let end = wait(job, &mut started, &results)?;
+        // The first one's status is known, and those of a job that is stopped were not meant to finish.
+        let mut excused = vec![started.first.id()];
+        if matches!(end, End::Stopped(_)) {
+            excused.extend(started.running().map(|pid| pid.as_raw_pid() as u32));
+        }
+        drop(started);
 
         let notes = Notes::read(&results);
         let mut recorded = Vec::new();
@@ -151,7 +159,9 @@ impl Trial {
         let devices = recorded.first().map(|first| first.recording.explain().devices).unwrap_or_default();
         let device = devices.into_iter().rev().max_by_key(|device| device.peak_requested_bytes);
         let (tally, output) = (Tally::read(&cards)?, fs::read(output).unwrap_or_default());
-        Ok(Self { end, tally, notes, recorded, device, output, total_bytes: spec.total_bytes })
+        let is_lost = |pid| !excused.contains(pid) && !notes.dismissed.contains(pid);
+        let has_lost_part = notes.has_lost_thread || tally.unfinished.iter().any(is_lost);
+        Ok(Self { end, has_lost_part, tally, notes, recorded, device, output, total_bytes: spec.total_bytes })
     }
 
     /// The card that held most, with its place in the machine.
@@ -162,6 +172,7 @@ impl Trial {
     /// Whether the job was seen for as long as it was meant to be.
     pub fn is_whole(&self) -> bool {
         match self.end {
+            _ if self.has_lost_part => false,
             End::Exited(status) => status.success(),
             End::Stopped(stop) => stop != Stop::Rising,
             End::TimedOut => false,
@@ -189,7 +200,7 @@ impl Trial {
     }
 }
 
-fn wait(job: &Job, mut processes: Processes, results: &Path) -> Result<End> {
+fn wait(job: &Job, processes: &mut Processes, results: &Path) -> Result<End> {
     let (started, mut last_look, mut next_word) = (Instant::now(), Instant::now(), WORD_PERIOD);
     loop {
         std::thread::sleep(POLL / 10);
