@@ -2,6 +2,7 @@
 
 mod blocks;
 mod desk;
+mod inherited;
 mod launch;
 mod parts;
 mod process;
@@ -29,6 +30,7 @@ pub fn run(args: &RecordArgs, program: &Program, words: &[OsString], python: Opt
     }
     let desk = desk::Desk::new(args, program)?;
     let (folder, listener, mut command) = launch::prepare(args, program, words, python)?;
+    inherited::pass_on(&mut command, python.is_some());
     let (outbox, inbox) = supervisor::mail();
     let desk = thread::Builder::new().spawn(move || desk.work(inbox))?;
     let child = supervisor::start(&mut command).with_context(|| format!("cannot start {}", program.name()))?;

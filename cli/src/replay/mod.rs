@@ -15,7 +15,7 @@ use highwater::{Backing, Device, Pool};
 
 use crate::explain::title;
 use crate::files::{check_outputs, read, shown, write};
-use crate::text::{parse_size, pretty_json};
+use crate::text::{escaped, parse_size, pretty_json};
 use passes::{Run, Timeline};
 use verdict::Verdict;
 
@@ -115,9 +115,15 @@ fn choose_device(recording: &Recording, args: &Args) -> anyhow::Result<i64> {
 }
 
 fn other_devices(recording: &Recording, args: &Args) -> Option<String> {
-    let indices = recording.device_indices();
-    (indices.len() > 1 && args.index.is_none())
-        .then(|| format!("this is device {} of {indices:?}: choose another with --index", indices[0]))
+    let indices = Some(recording.device_indices()).filter(|indices| indices.len() > 1 && args.index.is_none())?;
+    // A program's heaps have numbers that its report does not show.
+    let heaps = if recording.is_of_program() { recording.explain().devices } else { Vec::new() };
+    let names = heaps.iter().filter_map(|it| Some(format!("\n  {:2}  {}", it.index, escaped(it.name.as_ref()?))));
+    Some(format!(
+        "this is device {} of {indices:?}: choose another with --index{}",
+        indices[0],
+        String::from_iter(names)
+    ))
 }
 
 /// The device, and its controls if its streams are to lag.

@@ -78,6 +78,8 @@ fn each_kind_of_cudas_memory_counts_as_the_double_counts_it() {
     assert_eq!(peaks(&devices), [(card, counted), (&*managed, 6 * MIB), ("CUDA's pinned host memory", 3 * MIB)]);
     assert_eq!(job.lines(&devices[0]["holders"]), "pages 64, late 16, take 8, pitched 4, found 2");
     assert_eq!(devices.iter().map(|it| job.lines(&it["never_freed"])).collect::<String>(), "take 8");
+    let replayed = Run::of(highwater(&["replay", "job.pickle"]).current_dir(&job.folder));
+    replayed.ends(0, &["choose another with --index", &format!("1 {managed}")]);
 }
 
 fn a_cudarc_program_has_the_doubles_peak() {

@@ -28,6 +28,7 @@ pub fn trials(arguments: &Arguments) -> Vec<Trial> {
         names_lead_where_they_did,
         a_static_program_is_not_said_to_use_nothing,
         an_ignored_sigchld_and_a_script_with_no_first_line_work,
+        the_program_ignores_the_signals_that_it_would_alone,
         an_output_never_replaces_the_programs_own_files,
     ];
     needs::unless(needs::no_doubles(), arguments, on_doubles).into_iter().chain(anywhere).collect()
@@ -172,4 +173,16 @@ fn an_ignored_sigchld_and_a_script_with_no_first_line_work() {
     let mut command = Command::new("timeout");
     Run::of(command.args(["60", "bash", "-c", script, env!("CARGO_BIN_EXE_highwater")]).current_dir(&job.folder))
         .ends(3, &["status 3"]);
+}
+
+fn the_program_ignores_the_signals_that_it_would_alone() {
+    for trap in ["", "trap '' PIPE XFSZ CHLD HUP;"] {
+        let ignored = |words: &str| {
+            let script = format!("{trap} exec {words} grep SigIgn /proc/self/status");
+            let run = Run::of(Command::new("bash").args(["-c", &script, env!("CARGO_BIN_EXE_highwater")]));
+            // The C library keeps two signals after the standard ones for itself.
+            u64::from_str_radix(run.out["SigIgn:".len()..].trim(), 16).unwrap() & 0x7fff_ffff
+        };
+        assert_eq!(ignored(r#""$0" record"#), ignored(""));
+    }
 }

@@ -68,6 +68,8 @@ struct View {
     steps: Vec<usize>,
     /// How many steps had ended at each, if some are left out.
     step_numbers: Vec<u64>,
+    /// What a step is called.
+    step_word: &'static str,
     /// Up to this position there are only some moments, which stand for that many events.
     thinned: Option<(usize, u64)>,
     /// The position from which each time held, in seconds since the first.
@@ -156,6 +158,7 @@ impl Recording {
             peak: at(track.peak_position),
             steps: device.step_bounds.iter().copied().map(at).collect(),
             step_numbers: if device.step_bounds == track.step_marks { track.step_numbers.clone() } else { Vec::new() },
+            step_word: if device.course.is_some() && !track.step_marks.is_empty() { "frame" } else { "step" },
             thinned: track.thinned.map(|(position, events)| (at(position), events)),
             is_logged: device.is_logged,
             times: times(track),

@@ -168,7 +168,7 @@ class View {
   // The steps that lie between two of `steps`, by the place of the second.
   stepName(place) {
     const [first, last] = this.step_numbers.length ? [this.step_numbers[place - 1] + 1, this.step_numbers[place]] : [place, place];
-    return first === last ? `step ${number(last)}` : `steps ${number(first)}–${number(last)}`;
+    return first === last ? `${this.step_word} ${number(last)}` : `${this.step_word}s ${number(first)}–${number(last)}`;
   }
 
   describe(position) {
