@@ -8,8 +8,8 @@ use std::ffi::{c_char, c_int, c_void};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::lookup::hook_named;
-use crate::system::{self, PROT_READ_WRITE};
+use crate::lookup::{Hook, hook_named};
+use crate::system::{self, PROT_READ_WRITE, Symbol};
 
 const PT_DYNAMIC: u32 = 2;
 const PT_GNU_RELRO: u32 = 0x6474_e552;
@@ -18,11 +18,10 @@ const DT_SYMTAB: usize = 6;
 const DT_RELA: usize = 7;
 const DT_RELASZ: usize = 8;
 const DT_RELACOUNT: usize = 0x6fff_fff9;
-const STT_OBJECT: u8 = 1;
-const STB_WEAK: u8 = 2;
+const R_COPY: u32 = if cfg!(target_arch = "x86_64") { 5 } else { 1024 };
 const PROT_READ: c_int = 1;
 
-/// `dl_phdr_info`, `Elf64_Phdr` and `Elf64_Sym`.
+/// `dl_phdr_info` and `Elf64_Phdr`.
 #[repr(C)]
 struct Library {
     base: usize,
@@ -44,14 +43,20 @@ struct Segment {
     alignment: usize,
 }
 
-#[repr(C)]
-struct Symbol {
-    name: u32,
-    info: u8,
-    other: u8,
-    section: u16,
+/// A place that the dynamic loader has filled from one of our exports.
+struct Slot {
     address: usize,
-    bytes: usize,
+    is_read_only: bool,
+    hook: &'static Hook,
+    meaning: Meaning,
+}
+
+enum Meaning {
+    /// A variable's address, with the library's own if it defines one.
+    Variable(Option<usize>),
+    /// The program's copy of a variable.
+    Copy,
+    Weak,
 }
 
 #[derive(Default)]
@@ -59,9 +64,7 @@ struct Walk {
     /// How many libraries have been passed, and how many were seen before.
     place: u64,
     seen: u64,
-    /// Weak references that were bound to us: each one's slot, its name, and whether it is read-only.
-    weak: [(usize, usize, bool); 16],
-    weak_count: usize,
+    slots: Vec<Slot>,
 }
 
 #[allow(improper_ctypes, reason = "the loader only passes the pointer on")]
@@ -75,20 +78,24 @@ static SEEN: AtomicU64 = AtomicU64::new(0);
 static UNLOADS: AtomicU64 = AtomicU64::new(0);
 
 /// The start-up code of each library calls this profiler's hook if there is one, after it is bound and before its
-/// constructors. An allocator may not have started yet, so this allocates nothing unless it finds a weak reference.
+/// constructors. An allocator may not have started yet, so this allocates nothing unless there is something to put right.
 #[cfg_attr(highwater_exports, unsafe(no_mangle))]
 pub extern "C" fn __gmon_start__() {
     let mut walk = Walk { seen: SEEN.load(Relaxed), ..Walk::default() };
     // SAFETY: `visit` gets what it takes.
     unsafe { dl_iterate_phdr(visit, (&raw mut walk).cast()) };
     SEEN.store(walk.place, Relaxed);
-    for &(slot, name, is_sealed) in walk.weak.iter().take(walk.weak_count) {
-        // SAFETY: the library is one that is being loaded, or the program itself, so it is still there.
-        unsafe {
-            if hook_named(system::text(name as *const c_char)).is_some_and(|hook| !hook.has_driver()) {
-                rebind(slot, 0, is_sealed);
-            }
+    // Libraries that are loaded together share the first of their variables.
+    for slot in walk.slots.iter().rev() {
+        if let Meaning::Variable(Some(own)) = slot.meaning {
+            slot.hook.variable.store(own, Relaxed);
         }
+    }
+    for slot in &walk.slots {
+        // SAFETY: the library is one that is being loaded, or the program itself, so it is still there.
+        unsafe { slot.mend() };
+        // The program may take an error of our searches for one of its `dlopen`.
+        system::dlerror();
     }
 }
 
@@ -101,13 +108,13 @@ extern "C" fn visit(library: &Library, _: usize, walk: &mut Walk) -> c_int {
     walk.place += 1;
     if walk.place > walk.seen {
         // SAFETY: the dynamic loader has bound the library by these same tables, and keeps it during this call.
-        unsafe { mend(library, walk) };
+        unsafe { find_slots(library, &mut walk.slots) };
     }
     0
 }
 
-unsafe fn mend(library: &Library, walk: &mut Walk) -> Option<()> {
-    // SAFETY: the caller's promise covers all that is read here. A slot is written only if it holds a hook's address.
+unsafe fn find_slots(library: &Library, slots: &mut Vec<Slot>) -> Option<()> {
+    // SAFETY: the caller's promise covers all that is read here.
     unsafe {
         let (base, segments) =
             (library.base, std::slice::from_raw_parts(library.segments, library.segment_count.into()));
@@ -126,31 +133,41 @@ unsafe fn mend(library: &Library, walk: &mut Walk) -> Option<()> {
         let sealed =
             segment(PT_GNU_RELRO).map_or(0..0, |(start, bytes)| start / page * page..(start + bytes) / page * page);
         for &[offset, info, _] in relocations.iter().skip(value(DT_RELACOUNT).unwrap_or(0)) {
-            let (symbol, slot) = (&*symbols.add((info as u64 >> 32) as usize), base.wrapping_add(offset));
-            let is_variable = symbol.info & 15 == STT_OBJECT && symbol.section != 0;
-            let is_weak = symbol.info >> 4 == STB_WEAK && symbol.section == 0;
-            let name = names + symbol.name as usize;
-            let hook = (is_variable || is_weak).then(|| hook_named(system::text(name as *const c_char))).flatten();
-            if hook.is_none_or(|hook| (slot as *const usize).read_unaligned() != (hook.ours)()) {
+            let (symbol, address) = (&*symbols.add((info as u64 >> 32) as usize), base.wrapping_add(offset));
+            let meaning = match symbol.is_defined() {
+                true if info as u32 == R_COPY => Meaning::Copy,
+                own if symbol.is_variable() => Meaning::Variable(own.then(|| base.wrapping_add(symbol.address))),
+                false if symbol.is_weak() => Meaning::Weak,
+                _ => continue,
+            };
+            let Some(hook) = hook_named(system::text((names + symbol.name as usize) as *const c_char)) else {
                 continue;
-            }
-            if is_variable {
-                rebind(slot, base.wrapping_add(symbol.address), sealed.contains(&slot));
-            } else if let Some(place) = walk.weak.get_mut(walk.weak_count) {
-                (*place, walk.weak_count) = ((slot, name, sealed.contains(&slot)), walk.weak_count + 1);
+            };
+            let read = |address| (address as *const usize).read_unaligned();
+            let ours = if matches!(meaning, Meaning::Copy) { read((hook.ours)()) } else { (hook.ours)() };
+            if read(address) == ours {
+                slots.push(Slot { address, is_read_only: sealed.contains(&address), hook, meaning });
             }
         }
         Some(())
     }
 }
 
-unsafe fn rebind(slot: usize, address: usize, is_sealed: bool) {
-    let page = slot / getpagesize() as usize * getpagesize() as usize;
-    // SAFETY: the dynamic loader has written that slot, and made its page read-only if it is sealed.
-    unsafe {
-        if !is_sealed || mprotect(page, 1, PROT_READ_WRITE) == 0 {
-            (slot as *mut usize).write_unaligned(address);
-            is_sealed.then(|| mprotect(page, 1, PROT_READ));
+impl Slot {
+    unsafe fn mend(&self) -> Option<()> {
+        let global = || self.hook.global().filter(|&found| system::is_variable(found));
+        let value = match self.meaning {
+            Meaning::Variable(_) => global().or(Some(self.hook.variable.load(Relaxed)).filter(|&it| it != 0))?,
+            // SAFETY: it is the variable that the loader would have copied, which is a pointer.
+            Meaning::Copy => unsafe { (global()? as *const usize).read_unaligned() },
+            Meaning::Weak => (!self.hook.has_driver()).then_some(0)?,
+        };
+        let page = self.address / getpagesize() as usize * getpagesize() as usize;
+        // SAFETY: the dynamic loader has written the slot, and then perhaps made its page read-only.
+        unsafe {
+            (!self.is_read_only || mprotect(page, 1, PROT_READ_WRITE) == 0).then_some(())?;
+            (self.address as *mut usize).write_unaligned(value);
+            self.is_read_only.then(|| _ = mprotect(page, 1, PROT_READ))
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Standing in front of CUDA's and HIP's functions, whether a program links to them or looks them up by name.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int};
 use std::mem::transmute;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -25,7 +25,10 @@ const SIGNS: [(&[u8], Event<'static>); 7] = [
 /// One of a driver's functions that we stand in front of.
 pub struct Hook {
     pub name: &'static CStr,
+    /// Our export, which works out which function its caller means.
     pub ours: fn() -> usize,
+    /// For a program that has looked `next` up, and so has said which it means.
+    pub direct: fn() -> usize,
     /// The start of the name of the driver's file.
     pub driver: &'static [u8],
     pub next: AtomicUsize,
@@ -34,6 +37,8 @@ pub struct Hook {
     /// Whether all of the process's libraries see that one, or else which function each caller means.
     pub is_global: AtomicBool,
     pub by_caller: Register<usize>,
+    /// The latest variable of this name that a library has defined.
+    pub variable: AtomicUsize,
 }
 
 /// Defines functions that return a status, and `HOOKS`. In each, `$call` makes the call as it came, and `$hook` is its
@@ -42,28 +47,43 @@ macro_rules! hooks {
     ($driver:literal, $call:ident, $hook:ident; $(fn $name:ident($($parameter:ident: $type:ty),*) $body:block)*) => {
         pub static HOOKS: &[&$crate::lookup::Hook] = &[$(&$name::HOOK),*];
         $(
-            #[allow(non_snake_case)]
+            #[allow(non_snake_case, unsafe_code)]
             mod $name {
+                use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+                use super::*;
+
                 pub static HOOK: $crate::lookup::Hook = $crate::lookup::Hook {
                     name: $crate::lookup::text(concat!(stringify!($name), "\0")),
-                    ours: || super::$name as *const () as usize,
+                    ours: || $name as *const () as usize,
+                    direct: || direct as *const () as usize,
                     driver: $driver,
-                    next: std::sync::atomic::AtomicUsize::new(0),
-                    library: std::sync::atomic::AtomicUsize::new(0),
-                    is_global: std::sync::atomic::AtomicBool::new(false),
+                    next: AtomicUsize::new(0),
+                    library: AtomicUsize::new(0),
+                    is_global: AtomicBool::new(false),
                     by_caller: $crate::system::Register::new(),
+                    variable: AtomicUsize::new(0),
                 };
-            }
 
-            #[allow(non_snake_case, unsafe_code)]
-            #[cfg_attr(highwater_exports, unsafe(no_mangle))]
-            extern "C" fn $name($($parameter: $type),*) -> i32 {
-                let $hook = &$name::HOOK;
-                let Some((next, is_watched)) = $hook.next() else { return $crate::twin::NOT_INITIALIZED };
-                // SAFETY: the driver's function of this name has these parameters.
-                let next = unsafe { std::mem::transmute::<usize, extern "C" fn($($type),*) -> i32>(next) };
-                let $call = || next($($parameter),*);
-                if is_watched && $crate::session::settings().is_some() { $body } else { $call() }
+                fn typed(function: usize) -> extern "C" fn($($type),*) -> i32 {
+                    // SAFETY: it is a driver's function of this name, which has these parameters.
+                    unsafe { std::mem::transmute::<usize, extern "C" fn($($type),*) -> i32>(function) }
+                }
+
+                extern "C" fn direct($($parameter: $type),*) -> i32 {
+                    let $hook = &HOOK;
+                    let $call = || typed($hook.next.load(Ordering::SeqCst))($($parameter),*);
+                    if $crate::session::settings().is_some() { $body } else { $call() }
+                }
+
+                #[cfg_attr(highwater_exports, unsafe(no_mangle))]
+                extern "C" fn $name($($parameter: $type),*) -> i32 {
+                    match HOOK.next() {
+                        Some((_, true)) => direct($($parameter),*),
+                        Some((other, false)) => typed(other)($($parameter),*),
+                        None => $crate::twin::NOT_INITIALIZED,
+                    }
+                }
             }
         )*
     };
@@ -127,7 +147,7 @@ impl Hook {
         let caller = stack::caller();
         let key = caller ^ (stack::UNLOADS.load(Relaxed) as usize).rotate_right(16);
         let function = self.by_caller.get(key).copied().or_else(|| {
-            let global = Some(find(RTLD_NEXT, self.name)).filter(|&found| found != 0);
+            let global = self.global();
             let linked = global.or_else(|| self.private_to(caller));
             let is_second = linked.is_some_and(|function| self.wrap(function) == function);
             self.is_global.fetch_or(global.is_some() && !is_second, SeqCst);
@@ -138,36 +158,47 @@ impl Hook {
         Some((function, function == self.next.load(SeqCst)))
     }
 
+    /// Whether what the name has led to is a function, and none of ours.
+    fn is_theirs(&self, found: usize) -> bool {
+        ![self.ours, self.direct].iter().any(|ours| ours() == found) && !system::is_variable(found)
+    }
+
     fn private_to(&self, caller: usize) -> Option<usize> {
         let library = system::keep_library_of(caller)?;
         let found = find(library, self.name);
         own_dlclose(library);
-        Some(found).filter(|&found| found != 0 && found != (self.ours)())
+        Some(found).filter(|&found| found != 0 && self.is_theirs(found))
     }
 
-    /// The function that the hook serves, which is that of any driver if it has none yet.
+    /// The function that the hook serves. If it has none yet, that is any library's, since a tail call hides its caller.
     fn served(&self) -> Option<usize> {
         if self.next.load(SeqCst) == 0 {
-            let library = system::keep_library(&CString::new(self.loaded_driver()?).ok()?)?;
-            self.wrap(Some(find(library, self.name)).filter(|&found| found != 0)?);
+            let mut mappings = stack::mappings();
+            mappings.sort_by_key(|mapping| !self.is_driver(mapping));
+            self.wrap(mappings.iter().find_map(|mapping| self.private_to(mapping.range.start as usize))?);
         }
         Some(self.next.load(SeqCst)).filter(|&next| next != 0)
     }
 
-    fn loaded_driver(&self) -> Option<Vec<u8>> {
-        let is_driver = |path: &Vec<u8>| path.split(|&byte| byte == b'/').any(|name| name.starts_with(self.driver));
-        stack::mappings().into_iter().map(|mapping| mapping.path).find(is_driver)
+    fn is_driver(&self, mapping: &stack::Mapping) -> bool {
+        mapping.path.split(|&byte| byte == b'/').any(|name| name.starts_with(self.driver))
+    }
+
+    /// What the name would lead to without us, in a library that all others see.
+    pub fn global(&self) -> Option<usize> {
+        Some(find(RTLD_NEXT, self.name)).filter(|&found| found != 0)
     }
 
     pub fn has_driver(&self) -> bool {
-        find(RTLD_NEXT, self.name) != 0 || self.loaded_driver().is_some()
+        self.global().is_some() || stack::mappings().iter().any(|mapping| self.is_driver(mapping))
     }
 
     /// What to give a program that has found `function`. A hook serves the first library that has it: a second may be the
     /// driver that the first passes its calls on to.
     pub fn wrap(&self, function: usize) -> usize {
-        let ours = (self.ours)();
-        let Some(library) = system::keep_library_of(function).filter(|_| function != ours) else { return function };
+        let Some(library) = self.is_theirs(function).then(|| system::keep_library_of(function)).flatten() else {
+            return function;
+        };
         if self.library.compare_exchange(0, library, SeqCst, SeqCst).is_err_and(|first| first != library) {
             if ledger::is_outermost() {
                 tell(Event::Unseen { what: Unseen::SecondDriver });
@@ -175,7 +206,7 @@ impl Hook {
             return function;
         }
         _ = self.next.compare_exchange(0, function, SeqCst, SeqCst);
-        ours
+        (self.direct)()
     }
 
     pub fn sibling(&self, name: &CStr, found: &AtomicUsize) -> Option<usize> {

@@ -90,7 +90,7 @@ unsafe extern "C" fn __wrap__Unwind_Find_FDE(address: usize, bases: *mut [usize;
 
 /// Code in memory. Generated code has no path.
 pub struct Mapping {
-    range: Range<u64>,
+    pub range: Range<u64>,
     offset: u64,
     pub path: Vec<u8>,
     /// Its file's number, once that has been told.

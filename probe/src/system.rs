@@ -13,6 +13,9 @@ pub const PROT_READ_WRITE: c_int = 3;
 pub const MAP_SHARED: c_int = 1;
 pub const RTLD_NEXT: usize = usize::MAX;
 const RTLD_LAZY_NOLOAD: c_int = 1 | 4;
+const RTLD_DL_SYMENT: c_int = 1;
+const STT_OBJECT: u8 = 1;
+const STB_WEAK: u8 = 2;
 const PTHREAD_CANCEL_DISABLE: c_int = 1;
 const MSG_CMSG_CLOEXEC: c_int = 0x4000_0000;
 const SOL_SOCKET_RIGHTS: [c_int; 2] = [1, 1];
@@ -36,13 +39,39 @@ struct Control {
     descriptor: c_int,
 }
 
+/// `Elf64_Sym`.
+#[repr(C)]
+pub struct Symbol {
+    pub name: u32,
+    info: u8,
+    other: u8,
+    section: u16,
+    pub address: usize,
+    bytes: usize,
+}
+
+impl Symbol {
+    pub fn is_variable(&self) -> bool {
+        self.info & 15 == STT_OBJECT
+    }
+
+    pub fn is_weak(&self) -> bool {
+        self.info >> 4 == STB_WEAK
+    }
+
+    pub fn is_defined(&self) -> bool {
+        self.section != 0
+    }
+}
+
 unsafe extern "C" {
     pub fn mmap(at: *mut c_void, bytes: usize, access: c_int, flags: c_int, file: c_int, offset: i64) -> *mut c_void;
     pub fn munmap(at: *mut c_void, bytes: usize) -> c_int;
     fn recvmsg(socket: c_int, message: &mut Message<'_>, flags: c_int) -> isize;
     fn dlopen(path: *const c_char, flags: c_int) -> usize;
     fn dlvsym(library: usize, name: *const c_char, version: *const c_char) -> usize;
-    fn dladdr(address: usize, found: &mut [usize; 4]) -> c_int;
+    fn dladdr1(address: usize, found: &mut [usize; 4], symbol: &mut *const Symbol, flags: c_int) -> c_int;
+    pub safe fn dlerror() -> usize;
     safe fn pthread_setcancelstate(state: c_int, earlier: &mut c_int) -> c_int;
     pub safe fn pthread_atfork(before: usize, in_parent: usize, in_child: extern "C" fn()) -> c_int;
 }
@@ -84,18 +113,25 @@ pub fn glibc(name: &CStr) -> usize {
     unsafe { dlvsym(RTLD_NEXT, name.as_ptr(), version.as_ptr()) }
 }
 
-/// The handle of a library that is loaded, which then stays.
-pub fn keep_library(path: &CStr) -> Option<usize> {
-    // SAFETY: it is a text, and nothing is loaded.
-    Some(unsafe { dlopen(path.as_ptr(), RTLD_LAZY_NOLOAD) }).filter(|&handle| handle != 0)
+/// The path of the library that has this address, and the symbol there. Either may be null.
+fn place_of(address: usize) -> (*const c_char, *const Symbol) {
+    let (mut found, mut symbol) = ([0; 4], ptr::null());
+    // SAFETY: that is a `Dl_info`, whose first field is the path.
+    unsafe { dladdr1(address, &mut found, &mut symbol, RTLD_DL_SYMENT) };
+    (found[0] as *const c_char, symbol)
 }
 
-/// The same for the library that has this function.
-pub fn keep_library_of(function: usize) -> Option<usize> {
-    let mut found = [0; 4];
-    // SAFETY: that is a `Dl_info`, whose first field is then the library's path.
-    unsafe { (dladdr(function, &mut found) != 0 && found[0] != 0).then(|| CStr::from_ptr(found[0] as *const c_char)) }
-        .and_then(keep_library)
+/// The handle of the library that has this code, which then stays.
+pub fn keep_library_of(code: usize) -> Option<usize> {
+    let path = Some(place_of(code).0).filter(|path| !path.is_null())?;
+    // SAFETY: it is a text, and nothing is loaded.
+    Some(unsafe { dlopen(path, RTLD_LAZY_NOLOAD) }).filter(|&handle| handle != 0)
+}
+
+/// For an address that a name has just led to.
+pub fn is_variable(address: usize) -> bool {
+    // SAFETY: it is in the table of that library.
+    unsafe { place_of(address).1.as_ref() }.is_some_and(Symbol::is_variable)
 }
 
 /// A text from C, or nothing for null.

@@ -42,7 +42,7 @@ impl Program {
         match folders.map(|folder| folder.join(name)).find(is_runnable).filter(|_| !is_script) {
             _ if args.environment => Ok(None),
             // As a shell does, for a script that does not name its interpreter.
-            Some(path) if !head(&path).starts_with(b"#!") && !head(&path).contains(&0) => {
+            Some(path) if is_bare_script(&head(&path)) => {
                 let first = ["sh".into(), path.into_os_string()];
                 Ok(Some(Self {
                     path: "/bin/sh".into(),
@@ -80,6 +80,11 @@ fn head(path: &Path) -> Vec<u8> {
     let mut head = Vec::new();
     _ = path.is_file().then(|| File::open(path)?.take(256).read_to_end(&mut head));
     head
+}
+
+/// A program that may be run but not read has no head.
+fn is_bare_script(head: &[u8]) -> bool {
+    !head.is_empty() && !head.starts_with(b"#!") && !head.contains(&0)
 }
 
 /// Whether it is Python, or a script whose first line names that.

@@ -2,10 +2,14 @@
 
 use std::io;
 use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, getpgid, getpgrp, kill_process, prlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
+
+/// What ended the witness earlier than this was meant for it alone.
+const WITNESS_MEMORY: Duration = Duration::from_millis(500);
 
 pub struct Relay {
     signals: Signals,
@@ -13,7 +17,7 @@ pub struct Relay {
     /// it also ends this idle process. That ends with us too, when its input closes.
     witness: Option<Child>,
     /// What has ended it, and what we have been sent.
-    witnessed: Vec<i32>,
+    witnessed: Vec<(i32, Instant)>,
     caught: Vec<i32>,
     /// Whether any was a request to stop.
     pub is_stopping: bool,
@@ -39,13 +43,16 @@ impl Relay {
     /// For each child that has been reaped.
     pub fn note_end(&mut self, pid: Pid, signal: Option<i32>) {
         if self.witness() == Some(pid) {
-            self.witnessed.extend(signal);
+            self.witnessed.extend(signal.map(|signal| (signal, Instant::now())));
             self.witness = signal.and_then(|_| witness());
         }
     }
 
     /// Whether any has come. The witness must then be given a moment to end, before they are passed on.
     pub fn catch(&mut self) -> bool {
+        if self.caught.is_empty() {
+            self.witnessed.retain(|(_, at)| at.elapsed() < WITNESS_MEMORY);
+        }
         self.caught.extend(self.signals.pending());
         self.is_stopping |= self.caught.iter().any(|&signal| !matches!(signal, SIGUSR1 | SIGUSR2));
         !self.caught.is_empty()
@@ -56,7 +63,9 @@ impl Relay {
         self.catch();
         let (mut caught, witnessed) = (std::mem::take(&mut self.caught), std::mem::take(&mut self.witnessed));
         let Some(program) = program else { return };
-        caught.retain(|signal| !witnessed.contains(signal) || getpgid(Some(program)) != Ok(getpgrp()));
+        caught.retain(|signal| {
+            witnessed.iter().all(|(seen, _)| seen != signal) || getpgid(Some(program)) != Ok(getpgrp())
+        });
         caught.into_iter().filter_map(Signal::from_named_raw).for_each(|signal| _ = kill_process(program, signal));
     }
 }

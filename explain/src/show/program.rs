@@ -25,7 +25,8 @@ impl DeviceExplanation {
         let describe = |Holder { label, function, bytes, count, callers, .. }: &Holder| {
             let function = function.as_deref().map_or(String::new(), |name| format!(" in {}", shown(name)));
             let caller = callers.first().map_or(String::new(), |largest| {
-                format!("{} from {}", if largest.bytes < *bytes { ", most of it" } else { "" }, shown(&largest.name))
+                let share = (largest.bytes < *bytes).then(|| format!(", {} of it", size(largest.bytes)));
+                format!("{} from {}", share.unwrap_or_default(), shown(&largest.name))
             });
             format!("{} in {} of {label}{function}{caller}", size(*bytes), counted(*count as usize, "buffer"))
         };

@@ -40,6 +40,8 @@ layout! {
     TYPE_INDEX: usize = 24, offset_of!(MemoryAllocateInfo, memory_type_index);
     BOUND_MEMORY: usize = 24, offset_of!(BindImageMemoryInfo, memory);
     BOUND_OFFSET: usize = 32, offset_of!(BindBufferMemoryInfo, memory_offset);
+    GROUP_BYTES: usize = 288, size_of::<PhysicalDeviceGroupProperties<'_>>();
+    GROUP_CARDS: usize = 24, offset_of!(PhysicalDeviceGroupProperties<'_>, physical_devices);
     BINDING_BYTES: usize = 40, size_of::<BindImageMemoryInfo>().max(size_of::<BindBufferMemoryInfo>());
     NAMED_HANDLE: usize = 24, offset_of!(DebugUtilsObjectNameInfoEXT, object_handle);
     NAME: usize = 32, offset_of!(DebugMarkerObjectNameInfoEXT, p_object_name);

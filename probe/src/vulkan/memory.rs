@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char};
+use std::sync::atomic::Ordering;
 
 use super::layout::*;
 use super::{Device, Handle, Instance, device_of, instance_of, next};
@@ -49,9 +50,26 @@ pub struct Card {
 
 impl Instance {
     fn place(&self, card: Handle) -> u64 {
-        let place = self.cards.get().and_then(|cards| cards.iter().position(|&it| it == card.address()));
-        place.unwrap_or(card.address()) as u64
+        self.cards.get(card.address()).map_or(card.address() as u64, |&place| place)
     }
+
+    fn add(&self, handle: Place<u8>) {
+        if let Some(card) = handle.field(0).get().filter(|&card| self.cards.get(card).is_none()) {
+            self.cards.add(card, self.card_count.fetch_add(1, Ordering::Relaxed));
+        }
+    }
+
+    fn add_group(&self, group: Place<u8>) {
+        let count = group.field::<u32>(FIRST).get().unwrap_or(0) as usize;
+        (0..count).for_each(|index| self.add(group.field(GROUP_CARDS + index * size_of::<usize>())));
+    }
+}
+
+/// Visits what a call has listed, which may be only the start of the list.
+fn enumerated(status: i32, count: Place<u32>, list: Place<u8>, bytes_each: usize, visit: impl Fn(Place<u8>)) -> i32 {
+    let count = count.get().filter(|_| status >= 0 && list.address() != 0).unwrap_or(0);
+    (0..count as usize).for_each(|index| visit(list.field(index * bytes_each)));
+    status
 }
 
 fn heap_key(place: u64, index: usize, heap: Heap) -> HeapKey {
@@ -89,14 +107,17 @@ fn shrink(instance: &Instance, card: Handle, properties: Place<Heaps>, budget: O
 }
 
 hooks! { instance_hooks, instance_of, instance, call, own;
-    // Only the loader may ask this, under a lock of its own.
-    fn vkEnumeratePhysicalDevices(handle, count: Place<u32>, cards: Place<usize>) -> i32 {
-        let status = call();
-        if let Some(count) = count.get().filter(|_| status == 0 && cards.address() != 0) {
-            let card = |index| cards.field(index * size_of::<usize>()).get();
-            instance.cards.get_or(|| (0..count as usize).filter_map(card).collect());
-        }
-        status
+    // Only the loader may ask these, under a lock of its own.
+    fn vkEnumeratePhysicalDevices(handle, count: Place<u32>, cards: Place<u8>) -> i32 {
+        enumerated(call(), count, cards, size_of::<usize>(), |card| instance.add(card))
+    }
+
+    fn vkEnumeratePhysicalDeviceGroups(handle, count: Place<u32>, groups: Place<u8>) -> i32 {
+        enumerated(call(), count, groups, GROUP_BYTES, |group| instance.add_group(group))
+    }
+
+    fn vkEnumeratePhysicalDeviceGroupsKHR(handle, count: Place<u32>, groups: Place<u8>) -> i32 {
+        enumerated(call(), count, groups, GROUP_BYTES, |group| instance.add_group(group))
     }
 
     fn vkGetPhysicalDeviceMemoryProperties(card, out: Place<Heaps>) -> () {

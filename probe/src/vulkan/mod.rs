@@ -6,13 +6,14 @@ mod memory;
 
 use std::ffi::{CStr, c_char};
 use std::mem::transmute;
+use std::sync::atomic::AtomicU64;
 
 use layout::*;
 
 use crate::event::{Api, Event};
 use crate::place::Place;
 use crate::session::{settings, tell};
-use crate::system::{self, Register, Slot};
+use crate::system::{self, Register};
 
 /// That of `vkNegotiateLoaderLayerInterfaceVersion`.
 const INTERFACE: u32 = 2;
@@ -56,8 +57,9 @@ struct Instance {
     handle: usize,
     lookup: Lookup,
     next: Functions,
-    /// Its physical devices. Their places tell them apart across instances.
-    cards: Slot<Vec<usize>>,
+    /// The place of each of its physical devices, which tells them apart across instances.
+    cards: Register<u64>,
+    card_count: AtomicU64,
 }
 
 struct Device {
@@ -91,7 +93,8 @@ extern "C" fn create_instance(info: Place<u8>, allocator: usize, out: Place<Hand
     if let Some((handle, key)) = out.get().filter(|_| status == Some(0)).and_then(|it| Some((it, it.get()?))) {
         let names = memory::instance_hooks().into_iter().map(|(name, _)| name).chain(memory::INSTANCE_QUESTIONS);
         let next = Functions::new(names, |name| lookup(handle, name.as_ptr()));
-        INSTANCES.add(key, Instance { handle: handle.address(), lookup, next, cards: Slot::new() });
+        let (cards, card_count) = (Register::new(), AtomicU64::new(0));
+        INSTANCES.add(key, Instance { handle: handle.address(), lookup, next, cards, card_count });
         tell(Event::Attached { api: Api::Vulkan });
     }
     status.unwrap_or(INITIALIZATION_FAILED)

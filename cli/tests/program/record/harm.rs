@@ -23,6 +23,7 @@ pub fn trials(arguments: &Arguments) -> Vec<Trial> {
         a_cancelled_thread_and_a_coroutines_stack_do_no_harm,
         a_signal_to_the_group_comes_once,
         each_plugin_reaches_its_own_runtime,
+        a_loader_may_give_a_variable_or_a_function_the_drivers_name,
     ];
     let anywhere = trials![
         names_lead_where_they_did,
@@ -165,6 +166,21 @@ fn each_plugin_reaches_its_own_runtime() {
         .record("./job ./first.so ./second.so ./first.so")
         .ends(0, &["peaked at 4.0 MiB", "a second copy of a driver"]);
     assert_eq!(run.out, "0 77 0 ");
+}
+
+fn a_loader_may_give_a_variable_or_a_function_the_drivers_name() {
+    let host = Job::new("plugin");
+    let job = Job { source: host.source.with_file_name("loader.c"), ..host };
+    for (loader, user) in [("VARIABLE", "*cuMemAlloc_v2"), ("FORWARDER", "cuMemAlloc_v2")] {
+        job.compile(&format!("-DDRIVER -D{loader} -shared -fPIC -o libloader.so"));
+        let uses = format!("-DUSER={user} -L. -lloader -Wl,-rpath,$ORIGIN");
+        job.compile(&format!("{uses} -shared -fPIC -o plugin.so"));
+        job.compile(&format!("{uses} -DPROGRAM -o program"));
+        for words in ["./job ./plugin.so", "./program"] {
+            let run = Run::of(job.command(words).env("LD_LIBRARY_PATH", doubles()));
+            assert_eq!(run.ends(0, &["peaked at 2.0 MiB"]).out, "0 ");
+        }
+    }
 }
 
 fn an_ignored_sigchld_and_a_script_with_no_first_line_work() {

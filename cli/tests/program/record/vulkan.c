@@ -48,19 +48,25 @@ static void parts(void) {
     vkDestroyImage(device, binding.image, NULL);
 }
 
-int main(int, char **words) {
+static VkPhysicalDevice open_device(int by_group) {
     VkApplicationInfo about = {VK_STRUCTURE_TYPE_APPLICATION_INFO, .apiVersion = VK_API_VERSION_1_1};
     VkInstanceCreateInfo info = {VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO, .pApplicationInfo = &about, .enabledExtensionCount = 1,
         .ppEnabledExtensionNames = (const char *[]){VK_EXT_DEBUG_UTILS_EXTENSION_NAME}};
     VkInstance instance;
-    VkPhysicalDevice card;
+    VkPhysicalDeviceGroupProperties group = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_GROUP_PROPERTIES};
     OK(vkCreateInstance(&info, NULL, &instance));
-    OK(vkEnumeratePhysicalDevices(instance, &(uint32_t){1}, &card) < 0);
+    OK((by_group ? vkEnumeratePhysicalDeviceGroups(instance, &(uint32_t){1}, &group)
+                 : vkEnumeratePhysicalDevices(instance, &(uint32_t){1}, group.physicalDevices)) < 0);
+    VkPhysicalDevice card = group.physicalDevices[0];
     VkDeviceQueueCreateInfo queue = {VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO, .queueCount = 1, .pQueuePriorities = &(float){1}};
     VkDeviceCreateInfo wanted = {VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO, .queueCreateInfoCount = 1, .pQueueCreateInfos = &queue};
     OK(vkCreateDevice(card, &wanted, NULL, &device));
     set_name = (PFN_vkSetDebugUtilsObjectNameEXT)vkGetInstanceProcAddr(instance, "vkSetDebugUtilsObjectNameEXT");
+    return card;
+}
 
+int main(int, char **words) {
+    VkPhysicalDevice card = open_device(0);
     if (IS("parts")) parts();
     for (int round = 0; IS("blocks") && round < atoi(words[2]); round++) {
         VkDeviceMemory block;
@@ -75,6 +81,8 @@ int main(int, char **words) {
         vkGetPhysicalDeviceMemoryProperties(card, &heaps);
         OK(ALLOCATE(60 * MIB, &first));
         OK(vkBindBufferMemory(device, buffer(MIB), first, 0));
+        // It is the same card, however another instance finds it.
+        open_device(1);
         printf("%" PRIu64 " %d", heaps.memoryHeaps[0].size / MIB, ALLOCATE(42 * MIB, &second));
         return 1;
     }
