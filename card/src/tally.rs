@@ -81,7 +81,7 @@ pub struct Tally {
     pub has_bare_pytorch: bool,
     /// Whether another program read memory back after a kernel had run.
     pub has_read_back: bool,
-    /// The processes that took part of a card, and have not exited with status 0.
+    /// The processes that took part of a card or asked to be followed, and have not exited with status 0.
     pub unfinished: BTreeSet<u32>,
 }
 

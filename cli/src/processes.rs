@@ -19,10 +19,29 @@ impl Processes {
         Ok(Self { strangers: descendants(&[]), first: command.spawn()? })
     }
 
-    /// Without those that have ended and not been waited for.
-    pub fn running(&self) -> impl Iterator<Item = Pid> {
-        descendants(&self.strangers).into_iter().filter(|pid| fs::read_link(format!("/proc/{pid}/exe")).is_ok())
+    pub fn running(&self) -> impl Iterator<Item = u32> {
+        descendants(&self.strangers).into_iter().map(number).filter(|&pid| is_running(pid))
     }
+}
+
+pub fn number(pid: Pid) -> u32 {
+    pid.as_raw_pid().cast_unsigned()
+}
+
+/// The name of its program's file. A process that has ended has none, even before it is waited for.
+pub fn program(pid: u32) -> Option<String> {
+    Some(fs::read_link(format!("/proc/{pid}/exe")).ok()?.file_name()?.to_string_lossy().into_owned())
+}
+
+pub fn is_running(pid: u32) -> bool {
+    program(pid).is_some()
+}
+
+/// The process, and then its ancestors below this one.
+pub fn lineage(pid: u32) -> Vec<Pid> {
+    let all = all();
+    let parent = |child: &Pid| all.iter().find(|(pid, _)| pid == child).map(|&(_, parent)| parent);
+    std::iter::successors(Pid::from_raw(pid.cast_signed()), parent).take_while(|&pid| pid != getpid()).collect()
 }
 
 /// Each with its parent.
@@ -38,7 +57,11 @@ fn all() -> Vec<(Pid, Pid)> {
 
 /// Parents first.
 pub fn descendants(spared: &[Pid]) -> Vec<Pid> {
-    let (all, mut found, mut next) = (all(), vec![getpid()], 0);
+    descendants_of(getpid(), spared)
+}
+
+pub fn descendants_of(root: Pid, spared: &[Pid]) -> Vec<Pid> {
+    let (all, mut found, mut next) = (all(), vec![root], 0);
     while let Some(&parent) = found.get(next) {
         found.extend(all.iter().filter(|(pid, of)| *of == parent && !spared.contains(pid)).map(|&(pid, _)| pid));
         next += 1;

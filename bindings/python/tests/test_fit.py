@@ -92,12 +92,15 @@ def work():
     job.take(1)
     ready.set()
     {ending}
+multiprocessing.set_start_method("fork")
 ready = multiprocessing.Event()
 worker = {kind}(target=work)
 worker.start()
 assert ready.wait(30)
 {then}
 """
+AWAIT_END = "os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)"
+DAEMON = "(lambda target: threading.Thread(target=target, daemon=True))"
 
 
 @pytest.mark.parametrize(
@@ -105,19 +108,30 @@ assert ready.wait(30)
     [
         ("multiprocessing.Process", "pass", "worker.join()", 0),
         ("multiprocessing.Process", "time.sleep(60)", "worker.terminate()", 0),
+        ("multiprocessing.Process", "time.sleep(60)", "os.setpgid(worker.pid, 0); os.killpg(worker.pid, 15)", 0),
         ("multiprocessing.Process", "1 / 0", "worker.join()", 2),
+        ("multiprocessing.Process", "1 / 0", f"{AWAIT_END}; worker.terminate()", 2),
+        ("multiprocessing.Process", "pass", "multiprocessing.Process(target=exit, args=[1]).start()", 2),
         ("multiprocessing.Process", "os.abort()", "worker.join()", 2),
         ("multiprocessing.Process", "time.sleep(60)", "os._exit(0)", 2),
         ("threading.Thread", "pass", "worker.join()", 0),
         ("threading.Thread", "1 / 0", "worker.join()", 2),
+        (DAEMON, "1 / 0", "worker.join()", 2),
+        (DAEMON, "raise ConnectionError", "worker.join()", 0),
     ],
 )
 def test_a_worker_that_was_not_seen_to_its_end_leaves_no_verdict(kind, ending, then, status):
-    kind = kind.replace(".Process", ".get_context('fork').Process")
     job("")
     script = write("main.py", WORKER.format(kind=kind, ending=ending, then=then))
     report = said(finish(*FIT, "t4", script, status=status))
     assert ("Part of the job did not come to its end" in report) == (status == 2)
+
+
+def test_a_script_that_fails_before_it_uses_a_card_leaves_its_sweep_no_verdict():
+    job("take(1)")
+    write("first.py", "raise SystemExit(2)")
+    sweep = f"{sys.executable} first.py; {sys.executable} job.py"
+    assert "Part of the job did not come to its end" in said(finish(*FIT, "t4", "sh", "-c", sweep, status=2))
 
 
 def test_processes_share_a_card_only_while_they_live():

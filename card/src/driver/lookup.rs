@@ -69,4 +69,10 @@ calls!(
         Model::lock().machine.is_attended = true;
         Ok(())
     }
+
+    /// And this in a process whose ending matters, even if it never uses a card.
+    fn highwater_card_follow() {
+        Model::lock().machine.follow();
+        Ok(())
+    }
 );

@@ -194,6 +194,11 @@ impl Machine {
         }))
     }
 
+    /// Makes this one of the [`unfinished`](crate::Tally::unfinished), until it ends well.
+    pub fn follow(&mut self) {
+        self.ledger().into_iter().for_each(|ledger| ledger.publish(0, Held::default(), Held::default()));
+    }
+
     pub fn find(&self, ordinal: i32) -> Outcome<usize> {
         let slot = *self.visible.get(ordinal as usize).ok_or(INVALID_DEVICE)?;
         require(!self.cards[slot].has(Quirk::Lost), UNKNOWN).map(|()| slot)

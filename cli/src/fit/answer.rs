@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use highwater::explain::{Explanation, Output};
 
+use super::ending::End;
 use super::job::Job;
 use super::largest::{Search, Try};
 use super::report::Report;
-use super::trial::{End, Trial, Variant, allocator_settings};
+use super::trial::{Trial, Variant, allocator_settings};
 use super::{Args, Verdict, say};
 use crate::files::{self, shown};
 use crate::text::size;
@@ -72,6 +73,12 @@ fn largest(job: &Job) -> Result<(Trial, Option<u64>)> {
         let needed_bytes = trial.device.as_ref().map_or(held_bytes, |device| device.peak_requested_bytes);
         say(&format!("{value} {}, with a peak of {}", if fits { "fits" } else { "does not fit" }, size(needed_bytes)));
         let search = search.get_or_insert_with(|| Search::new(job.args.card.total_bytes.saturating_sub(outside_bytes)));
+        if let Some(less) = search.fitting.filter(|less| needed_bytes < less.needed_bytes / 2) {
+            anyhow::bail!(
+                "{value} needs less than {} did, so the job does not do the same work. Is its data too short?",
+                less.value
+            );
+        }
         search.add(Try { value, needed_bytes, held_bytes }, fits);
         let (kept, kept_value) = best.take().filter(|_| !fits).unwrap_or((trial, value));
         let Some(next) = search.next() else {

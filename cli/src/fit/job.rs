@@ -72,7 +72,11 @@ impl<'a> Job<'a> {
 
     /// The name of the script, or else of the program.
     pub fn name(&self) -> String {
-        let script = self.args.command.iter().find(|word| word.as_encoded_bytes().ends_with(b".py"));
+        let script = self
+            .args
+            .command
+            .iter()
+            .find(|word| [b".py", b".sh"].iter().any(|end| word.as_encoded_bytes().ends_with(*end)));
         let path = Path::new(script.unwrap_or(&self.args.command[0]));
         escaped(&path.file_name().unwrap_or(path.as_os_str()).to_string_lossy())
     }

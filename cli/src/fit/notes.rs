@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use highwater::Role;
 use serde::Deserialize;
 
+use crate::processes::is_running;
 use crate::text::escaped;
 
 /// A file that the first process to stop makes.
@@ -52,11 +53,14 @@ struct Line {
     has_evaluated: bool,
     has_optimizer: bool,
     has_trained: bool,
+    only_evaluates: bool,
+    untrained_bytes: u64,
     stop: Option<Stop>,
     guess: Option<Guess>,
     kept_back: Option<String>,
     unfit_pytorch: Option<String>,
     dismissed: Option<u32>,
+    has_failed: bool,
     has_lost_thread: bool,
 }
 
@@ -64,6 +68,7 @@ struct Line {
 pub struct Process {
     /// It is empty for one that has none.
     pub rank: String,
+    pub pid: u32,
     pub recording: PathBuf,
     pub stop: Option<Stop>,
 }
@@ -76,8 +81,11 @@ pub struct Notes {
     pub is_varied: bool,
     /// Whether a model was put in evaluation mode after a step.
     pub has_evaluated: bool,
-    has_optimizer: bool,
-    has_trained: bool,
+    /// Whether a process has an optimizer that took no step, and whether one such did more than evaluate.
+    pub has_idle_optimizer: bool,
+    may_have_meant_to_train: bool,
+    /// The optimizers' weights that were frozen, or had had no step, when the job was stopped.
+    pub untrained_bytes: u64,
     /// With the user's line, and a library's if it was there.
     pub guesses: BTreeSet<(Use, String)>,
     /// The hosts to which the job was not let send.
@@ -86,6 +94,8 @@ pub struct Notes {
     pub unfit_pytorch: Option<String>,
     /// The processes that had been seen for long enough, or to which the job itself sent a signal.
     pub dismissed: BTreeSet<u32>,
+    /// The Pythons that ended with an exception, and the workers whose status was not 0.
+    pub failed: BTreeSet<u32>,
     /// Whether a thread ended with an exception.
     pub has_lost_thread: bool,
 }
@@ -108,19 +118,14 @@ impl Guess {
 }
 
 impl Notes {
-    /// Whether the job has an optimizer that took no step, perhaps because of a made-up value.
     pub fn may_have_skipped_training(&self) -> bool {
-        self.has_optimizer && !self.has_trained && !self.guesses.is_empty()
+        self.may_have_meant_to_train || self.has_idle_optimizer && self.guesses.iter().any(|it| it.0 == Use::Branch)
     }
 
-    /// Why the job may be ended, once each process that uses a card has had its recording ended. It is quick until one has.
-    pub fn last_stop(folder: &Path) -> Option<Stop> {
-        let is_alive = |process: &&Process| {
-            process.recording.file_stem().is_some_and(|pid| Path::new("/proc").join(pid).join("exe").exists())
-        };
+    /// The live processes that use a card, once each of them has had its recording ended. It is quick until one has.
+    pub fn stopped(folder: &Path) -> Option<Vec<(u32, Stop)>> {
         let processes = folder.join(HAS_STOPPED).exists().then(|| Self::read(folder).processes)?;
-        let is_anyone_left = processes.iter().filter(is_alive).any(|process| process.stop.is_none());
-        processes.iter().filter_map(|process| process.stop).max().filter(|_| !is_anyone_left)
+        processes.iter().filter(|it| is_running(it.pid)).map(|it| Some((it.pid, it.stop?))).collect()
     }
 
     /// A line that is still being written is passed over.
@@ -129,22 +134,33 @@ impl Notes {
         for path in
             BTreeSet::from_iter(entries.map(|it| it.path()).filter(|it| it.extension().is_some_and(|it| it == "jsonl")))
         {
-            let (mut rank, mut stop) = (None, None);
+            let Some(pid) = path.file_stem().and_then(|pid| pid.to_str()?.parse::<u32>().ok()) else { continue };
+            let (mut rank, mut stop, mut is_idle, mut only_evaluates) = (None, None, false, false);
             for line in fs::read_to_string(&path).unwrap_or_default().lines().flat_map(serde_json::from_str::<Line>) {
                 (rank, stop) = (rank.or(line.rank), stop.or(line.stop));
                 notes.steps = notes.steps.max(line.steps);
                 notes.is_varied |= line.is_varied;
                 notes.has_evaluated |= line.has_evaluated;
-                notes.has_optimizer |= line.has_optimizer;
-                notes.has_trained |= line.has_trained;
+                is_idle = (is_idle || line.has_optimizer) && !line.has_trained;
+                only_evaluates |= line.only_evaluates;
+                notes.untrained_bytes = notes.untrained_bytes.max(line.untrained_bytes);
                 notes.guesses.extend(line.guess.filter(|_| stop.is_none()).map(|guess| (guess.r#use, guess.place())));
                 notes.kept_back.extend(line.kept_back.as_deref().map(escaped));
                 notes.unfit_pytorch = notes.unfit_pytorch.or(line.unfit_pytorch);
                 notes.dismissed.extend(line.dismissed);
+                notes.failed.extend(line.has_failed.then_some(pid));
                 notes.has_lost_thread |= line.has_lost_thread && stop.is_none();
             }
-            notes.dismissed.extend(stop.and_then(|_| path.file_stem()?.to_str()?.parse::<u32>().ok()));
-            notes.processes.extend(rank.map(|rank| Process { rank, recording: path.with_extension("pickle"), stop }));
+            notes.dismissed.extend(stop.and(Some(pid)));
+            // A parent may make the optimizer for its workers, and use no card itself.
+            notes.has_idle_optimizer |= is_idle && rank.is_some();
+            notes.may_have_meant_to_train |= is_idle && rank.is_some() && !only_evaluates;
+            notes.processes.extend(rank.map(|rank| Process {
+                rank,
+                pid,
+                recording: path.with_extension("pickle"),
+                stop,
+            }));
         }
         notes
     }

@@ -8,9 +8,10 @@ use highwater_card::Usage;
 
 use super::Verdict;
 use super::confine::Confinement;
+use super::ending::End;
 use super::job::Job;
 use super::notes::{Stop, Use};
-use super::trial::{End, Trial};
+use super::trial::Trial;
 use crate::text::{escaped, size};
 
 const CARDS_NAMED: usize = 3;
@@ -66,6 +67,7 @@ impl Report<'_> {
             self.tensor_bytes().zip(self.trial.fullest()).map(|(bytes, (_, usage))| bytes + usage.outside_bytes());
         self.trial.verdict() == Verdict::TooLarge
             && self.trial.is_whole()
+            && self.trial.others_bytes().is_none()
             && least.is_some_and(|it| it <= self.total_bytes())
     }
 
@@ -119,7 +121,10 @@ impl Report<'_> {
             ));
         }
         let mut causes = Vec::new();
-        if device.as_ref().is_some_and(|device| device.failure.is_some()) {
+        if self.trial.has_gone_on {
+            causes
+                .push("An earlier command was stopped, so what it would write later is missing. Ask about each alone.");
+        } else if device.as_ref().is_some_and(|device| device.failure.is_some()) {
             causes.push("It ran out of memory under a limit of its own, such as a memory fraction.");
         } else if !notes.kept_back.is_empty() {
             causes.push("It may have failed because it was not let send.");
@@ -149,13 +154,16 @@ impl Report<'_> {
                 "The job's peak was still rising when it was stopped. --steps lets it run longer.".into()
             }
             _ if self.trial.has_lost_part => format!(
-                "Part of the job did not come to its end: a thread or a process failed, or was left running. {}",
+                "Part of the job did not come to its end: a thread or a process failed, was killed, or was left running. {}",
                 causes.join(" ")
             ),
-            _ if notes.may_have_skipped_training() => {
-                "Its optimizer never took a step, and a made-up value may have decided that. Training needs more."
-                    .into()
-            }
+            _ if notes.may_have_skipped_training() => format!(
+                "Its optimizer never took a step, and training needs more. {}",
+                match notes.guesses.is_empty() {
+                    true => "Did it catch an error, or have too little data for a step?",
+                    false => "A made-up value may have decided that, or a caught error, or too little data.",
+                }
+            ),
             _ if self.trial.is_filling() => {
                 "It fitted when it was stopped, but memory piles up with each step. --steps shows whether that ends."
                     .into()
@@ -202,6 +210,12 @@ impl Report<'_> {
     fn allocators(&self, usage: &Usage) -> Option<String> {
         let room_bytes = self.total_bytes().saturating_sub(usage.outside_bytes());
         let (tensor_bytes, device) = (self.tensor_bytes()?, self.trial.device.as_ref()?);
+        if let Some(bytes) = self.trial.others_bytes().filter(|_| tensor_bytes <= room_bytes) {
+            return Some(format!(
+                "Several processes shared the card. The tensors above are the largest one's, and the others held {} more.",
+                size(bytes)
+            ));
+        }
         if tensor_bytes > room_bytes {
             return Some(format!(
                 "No allocator would help, since the tensors alone are {} too large.",
@@ -242,7 +256,9 @@ impl Report<'_> {
         let nvidias = Card::ALL.iter().filter(|card| card.maker == Maker::Nvidia);
         let names = |cards: Vec<&Card>| Vec::from_iter(cards.iter().take(CARDS_NAMED).map(|card| card.id.to_owned()));
         let roomy = Vec::from_iter(nvidias.clone().filter(|card| holds(card, held_bytes)));
-        let least_bytes = self.tensor_bytes().map_or(held_bytes, |bytes| bytes + usage.nccl_bytes);
+        let least_bytes = self
+            .tensor_bytes()
+            .map_or(held_bytes, |bytes| bytes + usage.nccl_bytes + self.trial.others_bytes().unwrap_or(0));
         let is_open = |card: &&Card| {
             card.total_bytes > self.total_bytes()
                 || self.trial.verdict() == Verdict::Fits && card.total_bytes < self.total_bytes()
@@ -291,6 +307,17 @@ impl Report<'_> {
                 }
                 0 => " Whatever comes later was not seen.",
             };
+        }
+        if self.trial.has_gone_on {
+            text += " Its shell went on to the commands after each one that was stopped.";
+        }
+        if notes.untrained_bytes > 0 {
+            let bytes = size(notes.untrained_bytes);
+            text +=
+                &format!(" Of its optimizers' weights, {bytes} had not been trained yet. Training those needs more.");
+        }
+        if notes.has_idle_optimizer && !notes.may_have_skipped_training() {
+            text += " Its optimizer took no step, so this is no answer for training.";
         }
         if notes.is_varied {
             text += " The steps differ in size. If batches vary in length, a longer one than these would need more.";

@@ -3,24 +3,20 @@
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
-use std::path::Path;
-use std::process::{ExitStatus, Stdio};
-use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::process::Stdio;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use highwater::explain::{DeviceExplanation, Recording};
 use highwater_card::{Spec, Tally, Usage};
 use serde_json::json;
 
 use super::Verdict;
 use super::confine::{Confinement, Folder};
+use super::ending::{End, Ending, wait};
 use super::job::Job;
 use super::notes::{Notes, Stop};
 use crate::processes::Processes;
 
-const POLL: Duration = Duration::from_millis(50);
-const WORD_PERIOD: Duration = Duration::from_secs(60);
 /// A leak that takes longer than this to fill the card is only mentioned.
 const LONG_JOB_STEPS: u64 = 1_000_000;
 
@@ -45,13 +41,6 @@ pub struct Variant {
     pub is_quiet: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum End {
-    Exited(ExitStatus),
-    Stopped(Stop),
-    TimedOut,
-}
-
 /// What one of the job's processes did on its cards.
 pub struct Recorded {
     pub rank: String,
@@ -60,6 +49,8 @@ pub struct Recorded {
 
 pub struct Trial {
     pub end: End,
+    /// Whether a shell went on after one of its commands was stopped.
+    pub has_gone_on: bool,
     /// Whether one of its threads or other processes failed, or was left running.
     pub has_lost_part: bool,
     pub tally: Tally,
@@ -71,6 +62,8 @@ pub struct Trial {
     /// Of a quiet run.
     pub output: Vec<u8>,
     total_bytes: u64,
+    /// That of one process.
+    context_bytes: u64,
 }
 
 /// The variable that PyTorch reads its allocator's settings from, and those.
@@ -139,14 +132,8 @@ impl Trial {
             let file = File::create(&output)?;
             command.stdout(file.try_clone()?).stderr(file);
         }
-        let mut started = Processes::start(&mut command).with_context(|| format!("cannot start {}", job.name()))?;
-        let end = wait(job, &mut started, &results)?;
-        // The first one's status is known, and those of a job that is stopped were not meant to finish.
-        let mut excused = vec![started.first.id()];
-        if matches!(end, End::Stopped(_)) {
-            excused.extend(started.running().map(|pid| pid.as_raw_pid() as u32));
-        }
-        drop(started);
+        let started = Processes::start(&mut command).with_context(|| format!("cannot start {}", job.name()))?;
+        let Ending { end, has_gone_on, excused } = wait(job, started, &results)?;
 
         let notes = Notes::read(&results);
         let mut recorded = Vec::new();
@@ -160,8 +147,19 @@ impl Trial {
         let device = devices.into_iter().rev().max_by_key(|device| device.peak_requested_bytes);
         let (tally, output) = (Tally::read(&cards)?, fs::read(output).unwrap_or_default());
         let is_lost = |pid| !excused.contains(pid) && !notes.dismissed.contains(pid);
-        let has_lost_part = notes.has_lost_thread || tally.unfinished.iter().any(is_lost);
-        Ok(Self { end, has_lost_part, tally, notes, recorded, device, output, total_bytes: spec.total_bytes })
+        let has_lost_part = notes.has_lost_thread || tally.unfinished.union(&notes.failed).any(is_lost);
+        Ok(Self {
+            end,
+            has_gone_on,
+            has_lost_part,
+            tally,
+            notes,
+            recorded,
+            device,
+            output,
+            total_bytes: spec.total_bytes,
+            context_bytes: spec.context_bytes,
+        })
     }
 
     /// The card that held most, with its place in the machine.
@@ -188,6 +186,13 @@ impl Trial {
         self.end == End::Stopped(Stop::Settled) && step_bytes > 0 && later_bytes > self.total_bytes
     }
 
+    /// What processes other than the recorded one held of the fullest card, if that was more than their contexts.
+    pub fn others_bytes(&self) -> Option<u64> {
+        let (own_bytes, (_, usage)) = (self.device.as_ref()?.recorded_peak_reserved_bytes?, self.fullest()?);
+        let bytes = (usage.peak_bytes - usage.outside_bytes()).saturating_sub(own_bytes);
+        (usage.context_bytes > self.context_bytes && bytes > own_bytes / 100).then_some(bytes)
+    }
+
     pub fn verdict(&self) -> Verdict {
         match self.fullest() {
             _ if self.tally.has_bare_pytorch || self.notes.unfit_pytorch.is_some() => Verdict::Unknown,
@@ -196,35 +201,6 @@ impl Trial {
             // A job that went on without a call may have done less than it would.
             Some(_) if self.is_whole() && !self.is_filling() && self.tally.lacks.is_empty() => Verdict::Fits,
             _ => Verdict::Unknown,
-        }
-    }
-}
-
-fn wait(job: &Job, processes: &mut Processes, results: &Path) -> Result<End> {
-    let (started, mut last_look, mut next_word) = (Instant::now(), Instant::now(), WORD_PERIOD);
-    loop {
-        std::thread::sleep(POLL / 10);
-        let status = processes.first.try_wait()?;
-        ensure!(!job.is_interrupted.load(Ordering::Relaxed), "interrupted");
-        if status.is_none() && last_look.elapsed() < POLL {
-            continue;
-        }
-        last_look = Instant::now();
-        if let Some(stop) = Notes::last_stop(results) {
-            return Ok(End::Stopped(stop));
-        }
-        if let Some(status) = status {
-            return Ok(End::Exited(status));
-        }
-        if started.elapsed() >= next_word {
-            let (seconds, steps) = (next_word.as_secs(), Notes::read(results).steps);
-            super::say(&format!(
-                "after {seconds} s the job is still running, and has ended {steps} of its optimizer's steps"
-            ));
-            next_word += WORD_PERIOD;
-        }
-        if started.elapsed().as_secs() >= job.args.timeout {
-            return Ok(End::TimedOut);
         }
     }
 }

@@ -21,7 +21,7 @@ use rustix::process::{Pid, WaitOptions, getpid, set_child_subreaper, wait};
 
 use super::launch::LIBRARY_NAME;
 use super::signals::Relay;
-use crate::processes::descendants;
+use crate::processes::{descendants, number, program};
 use crate::text::{escaped, say};
 
 /// A ring holds about twenty times what a thread can write in this time.
@@ -120,8 +120,7 @@ pub struct Supervisor {
 }
 
 fn name_of(pid: Pid) -> String {
-    let path = fs::read_link(format!("/proc/{pid}/exe")).ok();
-    let name = path.and_then(|path| Some(path.file_name()?.to_string_lossy().into_owned()));
+    let name = program(number(pid));
     escaped(name.or_else(|| fs::read_to_string(format!("/proc/{pid}/comm")).ok()).unwrap_or_default().trim_end())
 }
 

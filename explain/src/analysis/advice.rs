@@ -59,6 +59,7 @@ fn release(name: &str, keeping: Keeping, is_cpu: bool) -> String {
     let cure = match keeping {
         Keeping::Tensor if is_cpu => "keeps these buffers. Clear or bound it, or keep only the figures that you need",
         Keeping::Tensor => "keeps these tensors. Clear or bound it, or keep only what you need, with .item() or .cpu()",
+        Keeping::Deque => "is in a deque, which stops growing at its maxlen. If that many are too much, lower it",
         Keeping::View => "has small views, and each keeps its whole tensor alive. Keep a .clone() of the slice",
         Keeping::Exception => {
             "has exceptions, whose tracebacks keep the variables of the calls that failed. Keep str(error)"

@@ -43,13 +43,15 @@ pub enum Keeping {
     Exception,
     /// It holds a tensor whose autograd graph has saved the buffer.
     Graph,
+    /// It is a `deque` with a `maxlen`, and holds the tensor.
+    Deque,
 }
 
 impl Keeping {
-    const ALL: [Self; 4] = [Self::Tensor, Self::View, Self::Exception, Self::Graph];
+    const ALL: [Self; 5] = [Self::Tensor, Self::View, Self::Exception, Self::Graph, Self::Deque];
 
     pub(crate) fn name(self) -> &'static str {
-        ["tensor", "view", "exception", "graph"][self as usize]
+        ["tensor", "view", "exception", "graph", "deque"][self as usize]
     }
 
     pub(crate) fn named(name: &str) -> Self {

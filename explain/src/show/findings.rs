@@ -137,7 +137,10 @@ impl DeviceExplanation {
                 let full = self.full_in.map_or(String::new(), |(steps, seconds, what)| {
                     let time = seconds.map_or(String::new(), |seconds| format!(", or {}", duration(seconds)));
                     let verb = if what == "limit" { "reached" } else { "full" };
-                    format!(" At that rate the {what} is {verb} in about {}{time}.", roughly(steps, unit))
+                    let keeper = self.growing.first().and_then(|growth| growth.keeper.as_ref());
+                    let is_bounded = keeper.is_some_and(|keeper| keeper.keeping == Keeping::Deque);
+                    let unless = if is_bounded { ", unless their deque is full first" } else { "" };
+                    format!(" At that rate the {what} is {verb} in about {}{time}{unless}.", roughly(steps, unit))
                 });
                 // A leak may begin late in a job.
                 let gaining = self.growing.first().and_then(|it| it.bytes.checked_div(it.bytes_per_step));
@@ -249,7 +252,7 @@ impl DeviceExplanation {
 
 fn kept(Keeper { name, keeping, bytes, .. }: &Keeper) -> String {
     let how = match keeping {
-        Keeping::Tensor => "",
+        Keeping::Tensor | Keeping::Deque => "",
         Keeping::View => " through small views",
         Keeping::Exception => " through a stored exception",
         Keeping::Graph => " through its autograd graph",

@@ -200,7 +200,7 @@ fn count(py: Python<'_>, occasion: Occasion, deadline: Instant, files: &mut FxHa
             let Some((bytes, labels)) = recorder.buffer(device, address) else { continue };
             let is_small = found.window.bytes < bytes / SMALL_VIEW_DIVISOR && found.kind == BufferKind::Other;
             // A card's allocator rounds a small tensor up.
-            let is_view = is_small && bytes > 4096 && found.keeping == Keeping::Tensor;
+            let is_view = is_small && bytes > 4096 && matches!(found.keeping, Keeping::Tensor | Keeping::Deque);
             (labels.keeper, labels.keeping) = (keeper(found.way), if is_view { Keeping::View } else { found.keeping });
             labels.kind = labels.kind.max(found.kind);
         }

@@ -42,6 +42,8 @@ struct Context {
     /// The ways to the first model or optimizer, and to the first exception.
     owner: Option<Way>,
     exception: Option<Way>,
+    /// Whether the outermost container is a `deque` with a `maxlen`.
+    is_bounded: bool,
 }
 
 pub struct Found {
@@ -241,6 +243,7 @@ impl<'py> Walk<'py> {
             kind: BufferKind::Other,
             owner: None,
             exception: None,
+            is_bounded: false,
         }
     }
 
@@ -252,7 +255,14 @@ impl<'py> Walk<'py> {
         label: impl Fn(u64) -> bool,
         is_new: impl Fn(Window) -> bool,
     ) -> Option<()> {
-        let context = |kind| Context { way: Way::default(), rank: Rank::Users, kind, owner: None, exception: None };
+        let context = |kind| Context {
+            way: Way::default(),
+            rank: Rank::Users,
+            kind,
+            owner: None,
+            exception: None,
+            is_bounded: false,
+        };
         let (all, tensors) = (attributes(optimizer)?, self.tensors.as_ref()?);
         let is_tensor = |it: &Object<'py>| is_a(it, &tensors.class);
         for group in all.get_item(intern!(self.py, "param_groups")).ok()??.cast_into::<PyList>().ok()? {
@@ -375,6 +385,10 @@ impl<'py> Walk<'py> {
             self.is_whole = false;
             return Ok(());
         }
+        if let Some(maxlen) = base.and_then(|(base, _)| base.getattr(intern!(py, "maxlen")).ok()) {
+            let is_outermost = self.ways.keeper(context.way).0 == context.way;
+            context.is_bounded |= is_outermost && !maxlen.call_method1(intern!(py, "__get__"), (object,))?.is_none();
+        }
         let others = self.referents.call1((object,))?;
         match sort {
             Sort::Collection => self.add_items(&others, context, 0..FIRST_ITEMS),
@@ -405,9 +419,10 @@ impl<'py> Walk<'py> {
         is_wrapper
     }
 
-    fn add_window(&mut self, window: Window, Context { way, kind, owner, exception, .. }: Context) {
+    fn add_window(&mut self, window: Window, Context { way, kind, owner, exception, is_bounded, .. }: Context) {
         let way = exception.or(owner.filter(|_| kind != BufferKind::Other)).unwrap_or(way);
-        let keeping = if exception.is_some() { Keeping::Exception } else { Keeping::Tensor };
+        let held = if is_bounded { Keeping::Deque } else { Keeping::Tensor };
+        let keeping = if exception.is_some() { Keeping::Exception } else { held };
         self.found.push(Found { window, kind, way, keeping });
     }
 

@@ -72,6 +72,53 @@ def test_a_made_up_value_that_keeps_a_job_from_training_gives_no_verdict():
     assert "Its optimizer never took a step" in said(finish(*FIT, "t4", script, status=2))
 
 
+TRAINS = """
+model = torch.nn.Linear(512, 512).cuda()
+optimizer = torch.optim.Adam(model.parameters())
+def step():
+    model(torch.ones(8, 512, device="cuda")).sum().backward(), optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("then", "status", "words"),
+    [
+        ("pass", 2, "Its optimizer never took a step"),
+        ("model.eval()(torch.ones(512).cuda())", 0, "no answer for training"),
+        ("[step() for _ in range(100)], take(20_000)", 1, "does not fit"),
+        ("model.weight.requires_grad_(False), [step() for _ in range(9999)]", 0, "1.0 MiB had not been trained yet"),
+        (
+            "second = torch.optim.SGD([take(1)])\nfor _ in range(50): step(), [take(1).zero_() for _ in range(3000)]\n"
+            "take(20_000)",
+            1,
+            "does not fit",
+        ),
+    ],
+)
+def test_a_job_is_not_judged_before_it_has_trained(then, status, words):
+    assert words in said(finish(*FIT, "t4", job(TRAINS + then), status=status))
+
+
+def test_a_shell_goes_on_after_a_run_that_has_settled():
+    job(TRAINS + "held = take(int(sys.argv[1]))\nwhile True: step()")
+    sweep = write("sweep.sh", f"set -e; for mib in 1 20000; do {sys.executable} job.py $mib | cat; done")
+    assert "sweep.sh does not fit one T4" in said(finish(*FIT, "t4", "--steps=3", "sh", sweep, status=1))
+    stages = f"{sys.executable} job.py 1 && cat checkpoint"
+    assert "An earlier command was stopped" in said(finish(*FIT, "t4", "--steps=3", "sh", "-c", stages, status=2))
+
+
+def test_no_allocator_is_offered_for_another_processs_tensors():
+    script = job("""
+        import subprocess
+        held = take(8000)
+        if len(sys.argv) == 1:
+            subprocess.run([sys.executable, __file__, "child"])
+    """)
+    report = said(finish(*FIT, "t4", script, status=1))
+    assert "the others held 7.8 GiB more" in report
+    assert "highwater run" not in report
+
+
 def test_many_experts_share_their_tokens():
     script = job("""
         chosen = torch.randn(8192, 128, device="cuda").topk(8).indices
@@ -116,6 +163,11 @@ def test_the_largest_value_is_printed_and_its_recording_kept():
     assert done.stdout == "33\n"
     assert re.findall(r"highwater: (\d+) (fits|does not)", done.stderr)[-2:] == [("34", "does not"), ("33", "fits")]
     assert explained("best.pickle")["devices"][0]["peak_requested_bytes"] == 1590 * MIB
+
+
+def test_a_value_that_leaves_the_job_no_work_ends_the_search():
+    script = job("take(1), take(int(sys.argv[1]) * 100 if int(sys.argv[1]) < 10 else 0)")
+    assert "Is its data too short?" in said(finish(*FIT, "t4", "--largest", script, "{}", status=2))
 
 
 def test_a_peak_that_has_grown_fails_the_baseline_and_its_line_is_named():

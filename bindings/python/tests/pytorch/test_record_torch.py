@@ -6,7 +6,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 
 import pytest
-from support import HIGHWATER, MIB, explained, finish, needs_pytorch, one_card, write
+from support import HIGHWATER, MIB, explained, finish, needs_pytorch, one_card, said, write
 
 pytestmark = [needs_pytorch, pytest.mark.usefixtures("in_own_folder")]
 
@@ -75,6 +75,20 @@ def test_each_leak_is_told_apart_by_what_keeps_it(device):
         22: ("total", "graph"),
         23: ("text", "tensor"),
     }
+
+
+def test_a_deque_that_is_filling_is_not_said_to_lack_a_bound():
+    source = """
+        import collections, torch
+        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+        replay = collections.deque(maxlen=1000)
+        for _ in range(40):
+            replay.append((torch.ones(1 << 18), 0))
+            optimizer.step()
+    """
+    done = finish(*HIGHWATER, "record", "--device=cpu", write("job.py", source))
+    assert "unless their deque is full first" in said(done)
+    assert "stops growing at its maxlen" in said(done)
 
 
 @VERBS

@@ -2,11 +2,12 @@
 
 import atexit
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakSet
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _native, _record
 from . import note, results
@@ -17,6 +18,10 @@ _PATIENCE_STEPS, _VARIED_PATIENCE_STEPS, _PATIENCE_OPERATORS = 30, 100, 1_000_00
 # Steps that take a great many operators are still given this many.
 _LEAST_PATIENCE_STEPS = 3
 _MOST_STEPS = 1000
+# Steps that take few are given this many operators, which cost a few seconds and may reach the job's next stage.
+_LEAST_PATIENCE_OPERATORS = 100_000
+# The share of the optimizers' weights which is worth a mention if it has not been trained.
+_UNTRAINED = 0.1
 # Steps differ if they allocate more or less by this share. The first ones always do.
 _VARIATION, _FIRST_STEPS = 0.01, 2
 # By then `fit` has ended the job, unless it has other processes that have yet to settle.
@@ -32,7 +37,8 @@ class _Progress:
         self.allocated = 0
         self.sizes: set[int] = set()
         self.optimizers: WeakSet[Any] = WeakSet()
-        self.has_yet_to_train = self.has_evaluated = self.is_evaluating = False
+        self.stepped: WeakSet[Any] = WeakSet()
+        self.has_yet_to_train = self.has_evaluated = self.is_evaluating = self.was_last_set_to_evaluate = False
 
     def is_varied(self) -> bool:
         return bool(self.sizes) and min(self.sizes) < (1 - _VARIATION) * max(self.sizes)
@@ -49,9 +55,10 @@ class _Progress:
         note(steps=number, is_varied=self.is_varied())
         self.judge()
 
-    def evaluate(self) -> None:
-        self.is_evaluating = True
-        if self.steps > 0 and not self.has_evaluated and not self.is_over:
+    def set_mode(self, is_training: bool) -> None:
+        self.was_last_set_to_evaluate = not is_training
+        self.is_evaluating |= not is_training
+        if not is_training and self.steps > 0 and not self.has_evaluated and not self.is_over:
             self.has_evaluated = True
             note(has_evaluated=True)
 
@@ -66,11 +73,22 @@ class _Progress:
             note(has_optimizer=True)
         self.optimizers.add(optimizer)
 
+    def is_idle(self, optimizer: Any) -> bool:  # noqa: ANN401
+        """A step that is compiled is not seen, but leaves its state."""
+        return optimizer not in self.stepped and not optimizer.state
+
+    def weights(self) -> Iterator[tuple[Any, torch.Tensor]]:
+        return ((it, weight) for it in list(self.optimizers) for group in it.param_groups for weight in group["params"])
+
     def look_for_training(self) -> None:
-        """A step that is compiled is not counted, but leaves its state."""
-        if self.has_yet_to_train and (self.steps > 0 or any(optimizer.state for optimizer in self.optimizers)):
+        if self.has_yet_to_train and (self.steps > 0 or not all(map(self.is_idle, self.optimizers))):
             self.has_yet_to_train = False
             note(has_trained=True)
+
+    def end(self) -> None:
+        self.look_for_training()
+        if self.has_yet_to_train and self.was_last_set_to_evaluate and all(it.grad is None for _, it in self.weights()):
+            note(only_evaluates=True)
 
     def judge(self) -> None:
         self.look_for_training()
@@ -80,21 +98,27 @@ class _Progress:
         calm_steps, calm_operators = self.steps - self.steps_at_rise, self.operators - self.operators_at_rise
         # Steps may be long, or a loop that never ends may come after the last.
         patience = _PATIENCE_OPERATORS * (1 if self.steps == 0 else max(1, _LEAST_PATIENCE_STEPS - calm_steps))
+        is_calm = calm_steps >= (_VARIED_PATIENCE_STEPS if self.is_varied() else _PATIENCE_STEPS)
+        # One optimizer may wait for another, as a GAN's does.
+        has_waited = calm_operators >= _LEAST_PATIENCE_OPERATORS and not any(map(self.is_idle, self.optimizers))
         if self.wanted_steps is not None:
             if self.steps >= self.wanted_steps:
                 self.stop("asked")
-        elif calm_steps >= (_VARIED_PATIENCE_STEPS if self.is_varied() else _PATIENCE_STEPS) or (
-            calm_operators >= patience and not self.has_yet_to_train
-        ):
+        elif (is_calm and has_waited) or (calm_operators >= patience and not self.has_yet_to_train):
             self.stop("settled")
         elif self.steps >= _MOST_STEPS:
-            self.stop("rising")
+            self.stop("settled" if is_calm else "rising")
 
     def stop(self, why: str) -> None:
         if not self.is_over:
             self.is_over = True
             _native.record_finish(True)
-            note(stop=why)
+            sizes = [
+                (weight.numel() * weight.itemsize, self.is_idle(it) or not weight.requires_grad)
+                for it, weight in self.weights()
+            ]
+            untrained = sum(size for size, is_untrained in sizes if is_untrained)
+            note(stop=why, untrained_bytes=untrained if untrained > _UNTRAINED * sum(size for size, _ in sizes) else 0)
             (results() / "stopped").touch()
             time.sleep(_PAUSE_SECONDS)
 
@@ -102,18 +126,23 @@ class _Progress:
 def start(wanted_steps: int | None) -> Callable[[int], None]:
     """Returns what is to be told, now and then, how many more operators have run."""
     progress, train = _Progress(wanted_steps), torch.nn.Module.train
-    evaluate, add = _native.Uncompiled(progress.evaluate), torch.optim.Optimizer.add_param_group
+    set_mode, add = _native.Uncompiled(progress.set_mode), torch.optim.Optimizer.add_param_group
 
     def train_or_evaluate(self: Any, mode: bool = True) -> object:  # noqa: ANN401
-        if not mode and not torch.compiler.is_compiling():
-            evaluate()
+        if not torch.compiler.is_compiling():
+            set_mode(bool(mode))
         return train(self, mode)
 
     def add_and_note(self: Any, param_group: object) -> None:  # noqa: ANN401
         progress.add(self)
         add(self, param_group)
 
+    def after_step(optimizer: object, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            progress.stepped.add(optimizer)
+
+    register_optimizer_step_post_hook(after_step)
     torch.nn.Module.train, torch.optim.Optimizer.add_param_group = train_or_evaluate, add_and_note
-    atexit.register(progress.look_for_training)
+    atexit.register(progress.end)
     _record.step_observers.append(_native.Uncompiled(progress.step))
     return progress.work

@@ -10,7 +10,6 @@ import os
 import re
 import socket
 import ssl
-import threading
 from collections.abc import Callable
 from ipaddress import ip_address
 from typing import Any, NoReturn
@@ -39,26 +38,8 @@ def note(**fact: object) -> None:
         notes.write(json.dumps(fact) + "\n")
 
 
-def _watch_workers() -> None:
-    """A process that the job ends on purpose has not failed. A thread that raises has, though its process goes on."""
-    kill, report = os.kill, threading.excepthook
-
-    def kill_and_note(pid: int, number: int, /) -> None:
-        kill(pid, number)
-        if number != 0 and 0 < pid != os.getpid():
-            note(dismissed=pid)
-
-    def note_and_report(failure: threading.ExceptHookArgs) -> None:
-        # Libraries' helpers are daemons, and may fail for want of a network.
-        if failure.thread and not failure.thread.daemon and failure.exc_type is not SystemExit:
-            note(has_lost_thread=True)
-        report(failure)
-
-    os.kill, threading.excepthook = kill_and_note, note_and_report
-
-
 def start() -> None:
-    _watch_workers()
+    __import__("_highwater_workers").watch(note)
     if SETTINGS["broker"] is None:
         return
     socket.getaddrinfo = _looking_up(socket.getaddrinfo)
