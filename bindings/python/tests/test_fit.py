@@ -116,6 +116,8 @@ DAEMON = "(lambda target: threading.Thread(target=target, daemon=True))"
         ("multiprocessing.Process", "time.sleep(60)", "os._exit(0)", 2),
         ("threading.Thread", "pass", "worker.join()", 0),
         ("threading.Thread", "1 / 0", "worker.join()", 2),
+        ("threading.Thread", "raise ConnectionError", "worker.join()", 2),
+        ("threading.Thread", "pass", "threading.Thread(target=os.stat, args=['missing']).start()", 0),
         (DAEMON, "1 / 0", "worker.join()", 2),
         (DAEMON, "raise ConnectionError", "worker.join()", 0),
     ],
@@ -125,6 +127,7 @@ def test_a_worker_that_was_not_seen_to_its_end_leaves_no_verdict(kind, ending, t
     script = write("main.py", WORKER.format(kind=kind, ending=ending, then=then))
     report = said(finish(*FIT, "t4", script, status=status))
     assert ("Part of the job did not come to its end" in report) == (status == 2)
+    assert ("ran to its end" in report) == (status == 0)
 
 
 def test_a_script_that_fails_before_it_uses_a_card_leaves_its_sweep_no_verdict():

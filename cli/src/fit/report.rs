@@ -287,6 +287,8 @@ impl Report<'_> {
         let Trial { notes, end, .. } = self.trial;
         let steps = format!("{} step{}", notes.steps, if notes.steps == 1 { "" } else { "s" });
         let mut text = match *end {
+            _ if self.trial.has_lost_part && self.trial.verdict() == Verdict::Unknown => return None,
+            _ if self.trial.has_lost_part => return Some(self.why_unknown()?.trim_end().to_owned()),
             End::Exited(status) if status.success() && notes.steps == 0 => "The job ran to its end.".into(),
             End::Exited(status) if status.success() => format!("The job ran to its end, in {steps}."),
             End::Stopped(Stop::Settled) if notes.steps == 0 => {

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
+from traceback import walk_tb
 from types import TracebackType
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP)
@@ -36,9 +37,9 @@ def watch(note: Callable[..., None]) -> None:
         kill_group(group, number)
 
     def note_thread(failure: threading.ExceptHookArgs) -> None:
-        # Libraries' helpers may fail for want of a network.
-        is_helper = failure.thread is not None and failure.thread.daemon and _is_of_a_link(failure.exc_value)
-        if not is_helper and failure.exc_type is not SystemExit:
+        # A helper may fail for want of a network, as the one does with which Transformers asks for a conversion.
+        is_helper = (failure.thread is not None and failure.thread.daemon) or _is_a_librarys(failure.exc_traceback)
+        if not (is_helper and _is_of_a_link(failure.exc_value)) and failure.exc_type is not SystemExit:
             note(has_lost_thread=True)
         report_thread(failure)
 
@@ -80,6 +81,11 @@ def _members(group: int) -> list[int]:
             if os.getpgid(pid) == group:
                 members.append(pid)
     return members
+
+
+def _is_a_librarys(traceback: TracebackType | None) -> bool:
+    files = (frame.f_code.co_filename for frame, _ in walk_tb(traceback))
+    return all("-packages/" in file or file.startswith(os.path.dirname(os.__file__)) for file in files)
 
 
 def _is_of_a_link(error: BaseException | None) -> bool:
