@@ -83,6 +83,7 @@ def step():
 @pytest.mark.parametrize(
     ("then", "status", "words"),
     [
+        ("torch.compiler.is_compiling = lambda: True\nstep()\ndel optimizer\nimport gc; gc.collect()", 0, "fits"),
         ("pass", 2, "Its optimizer never took a step"),
         ("model.eval()(torch.ones(512).cuda())", 0, "no answer for training"),
         ("[step() for _ in range(100)], take(20_000)", 1, "does not fit"),

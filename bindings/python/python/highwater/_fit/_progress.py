@@ -20,6 +20,8 @@ _LEAST_PATIENCE_STEPS = 3
 _MOST_STEPS = 1000
 # Steps that take few are given this many operators, which cost a few seconds and may reach the job's next stage.
 _LEAST_PATIENCE_OPERATORS = 100_000
+# Neither that nor an optimizer's first step is waited for any longer, since steps may be slow for other reasons.
+_MOST_WAITING_SECONDS = 20
 # The share of the optimizers' weights which is worth a mention if it has not been trained.
 _UNTRAINED = 0.1
 # Steps differ if they allocate more or less by this share. The first ones always do.
@@ -33,6 +35,8 @@ class _Progress:
         self.wanted_steps, self.is_over = wanted_steps, False
         self.steps = self.operators = 0
         self.peak = self.steps_at_rise = self.operators_at_rise = 0
+        # The last time at which the steps had not yet been calm for long enough.
+        self.unsettled_at = time.monotonic()
         # All that had been allocated by the last step, and the least and the most that a step has.
         self.allocated = 0
         self.sizes: set[int] = set()
@@ -75,13 +79,13 @@ class _Progress:
 
     def is_idle(self, optimizer: Any) -> bool:  # noqa: ANN401
         """A step that is compiled is not seen, but leaves its state."""
-        return optimizer not in self.stepped and not optimizer.state
+        return optimizer not in self.stepped and not getattr(optimizer, "state", None)
 
     def weights(self) -> Iterator[tuple[Any, torch.Tensor]]:
         return ((it, weight) for it in list(self.optimizers) for group in it.param_groups for weight in group["params"])
 
-    def look_for_training(self) -> None:
-        if self.has_yet_to_train and (self.steps > 0 or not all(map(self.is_idle, self.optimizers))):
+    def look_for_training(self, *dying: object) -> None:
+        if self.has_yet_to_train and (self.steps > 0 or not all(map(self.is_idle, [*self.optimizers, *dying]))):
             self.has_yet_to_train = False
             note(has_trained=True)
 
@@ -101,6 +105,8 @@ class _Progress:
         is_calm = calm_steps >= (_VARIED_PATIENCE_STEPS if self.is_varied() else _PATIENCE_STEPS)
         # One optimizer may wait for another, as a GAN's does.
         has_waited = calm_operators >= _LEAST_PATIENCE_OPERATORS and not any(map(self.is_idle, self.optimizers))
+        self.unsettled_at = self.unsettled_at if is_calm else time.monotonic()
+        has_waited |= time.monotonic() - self.unsettled_at > _MOST_WAITING_SECONDS
         if self.wanted_steps is not None:
             if self.steps >= self.wanted_steps:
                 self.stop("asked")
@@ -143,6 +149,7 @@ def start(wanted_steps: int | None) -> Callable[[int], None]:
 
     register_optimizer_step_post_hook(after_step)
     torch.nn.Module.train, torch.optim.Optimizer.add_param_group = train_or_evaluate, add_and_note
+    torch.optim.Optimizer.__del__ = lambda self: progress.look_for_training(self)
     atexit.register(progress.end)
     _record.step_observers.append(_native.Uncompiled(progress.step))
     return progress.work
