@@ -190,7 +190,7 @@ def test_a_job_that_leaks_is_not_said_to_fit(held_mib, words):
         weights, kept = torch.nn.Parameter(torch.ones(1, device="cuda")), [take({held_mib})]
         optimizer = torch.optim.SGD([weights])
         while True:
-            kept.append(torch.empty(50_000, device="cuda"))
+            kept.append(torch.empty(2_500, device="cuda"))
             optimizer.step()
     """)
     assert words in said(finish(*FIT, "t4", script, status=2))
