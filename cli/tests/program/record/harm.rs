@@ -4,9 +4,11 @@ use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, ChildStdout, Command, Stdio};
+use std::thread::sleep;
+use std::time::Duration;
 
 use libtest_mimic::{Arguments, Trial};
-use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
+use rustix::process::{Pid, Resource, Rlimit, Signal, geteuid, kill_process, prlimit};
 
 use super::{Job, MIB, Run, doubles};
 use crate::{complaint, needs, trials};
@@ -22,13 +24,16 @@ pub fn trials(arguments: &Arguments) -> Vec<Trial> {
         a_child_that_outlives_its_launcher_is_followed,
         a_cancelled_thread_and_a_coroutines_stack_do_no_harm,
         a_signal_to_the_group_comes_once,
+        an_earlier_signal_to_our_idle_child_does_not_swallow_a_later_one,
         each_plugin_reaches_its_own_runtime,
+        a_plugin_reaches_its_runtime_by_a_tail_call_or_a_weak_reference,
         a_loader_may_give_a_variable_or_a_function_the_drivers_name,
     ];
     let anywhere = trials![
         names_lead_where_they_did,
         a_static_program_is_not_said_to_use_nothing,
         an_ignored_sigchld_and_a_script_with_no_first_line_work,
+        a_program_that_may_be_run_but_not_read_works,
         the_program_ignores_the_signals_that_it_would_alone,
         an_output_never_replaces_the_programs_own_files,
     ];
@@ -154,6 +159,26 @@ fn a_signal_to_the_group_comes_once() {
     assert_eq!(Run::of(job.command("./job signal").process_group(0)).ends(0, &[]).out, "1");
 }
 
+fn eventually<T>(mut find: impl FnMut() -> Option<T>) -> T {
+    (0..3000).find_map(|_| find().ok_or_else(|| sleep(Duration::from_millis(20))).ok()).unwrap()
+}
+
+fn an_earlier_signal_to_our_idle_child_does_not_swallow_a_later_one() {
+    let job = Job::new("cuda");
+    let (mut collector, _out) = waiting(&job);
+    let (_input, mark) = (collector.stdin.take(), format!(" (cat) S {} ", collector.id()));
+    let idle_child = eventually(|| {
+        fs::read_dir("/proc").unwrap().find_map(|entry| {
+            let status = fs::read_to_string(entry.ok()?.path().join("stat")).ok()?;
+            Pid::from_raw(status.split_once(&mark)?.0.parse().ok()?)
+        })
+    });
+    kill_process(idle_child, Signal::TERM).unwrap();
+    sleep(Duration::from_secs(3));
+    kill_process(Pid::from_child(&collector), Signal::TERM).unwrap();
+    assert_eq!(eventually(|| collector.try_wait().unwrap()).signal(), Some(15));
+}
+
 fn each_plugin_reaches_its_own_runtime() {
     let job = Job::new("plugin");
     job.compile(&format!(
@@ -166,6 +191,15 @@ fn each_plugin_reaches_its_own_runtime() {
         .record("./job ./first.so ./second.so ./first.so")
         .ends(0, &["peaked at 4.0 MiB", "a second copy of a driver"]);
     assert_eq!(run.out, "0 77 0 ");
+}
+
+fn a_plugin_reaches_its_runtime_by_a_tail_call_or_a_weak_reference() {
+    let job = Job::new("plugin");
+    for way in ["TAIL", "WEAK"] {
+        let runtime = format!("-Wl,--no-as-needed {0}/libamdhip64.so.7 -Wl,-rpath,{0}", doubles().display());
+        job.compile(&format!("-D{way} -O2 -shared -fPIC {runtime} -o plugin.so"));
+        job.record("./job ./plugin.so").ends(0, &["peaked at 2.0 MiB"]);
+    }
 }
 
 fn a_loader_may_give_a_variable_or_a_function_the_drivers_name() {
@@ -189,6 +223,15 @@ fn an_ignored_sigchld_and_a_script_with_no_first_line_work() {
     let mut command = Command::new("timeout");
     Run::of(command.args(["60", "bash", "-c", script, env!("CARGO_BIN_EXE_highwater")]).current_dir(&job.folder))
         .ends(3, &["status 3"]);
+}
+
+fn a_program_that_may_be_run_but_not_read_works() {
+    let job = Job::new("lookup");
+    let as_anyone = if geteuid().is_root() { "setpriv --bounding-set=-dac_override,-dac_read_search" } else { "" };
+    let script = format!(r#"chmod 111 job; ! {as_anyone} test -r job && exec {as_anyone} "$0" record ./job 4"#);
+    let run =
+        Run::of(Command::new("sh").args(["-c", &script, env!("CARGO_BIN_EXE_highwater")]).current_dir(&job.folder));
+    assert!(run.ends(0, &[]).out.starts_with("4 "));
 }
 
 fn the_program_ignores_the_signals_that_it_would_alone() {

@@ -1,4 +1,4 @@
-// A program that runs plugins; with PLUGIN, one that links to a runtime; and with RUNTIME, another maker's HIP.
+// A program that runs plugins; with PLUGIN, TAIL or WEAK, one that links to a runtime; and with RUNTIME, another maker's HIP.
 #include <dlfcn.h>
 
 #include "job.h"
@@ -9,6 +9,12 @@ int hipMalloc(void **address, size_t bytes);
 int hipMalloc(void **, size_t) { return 77; }
 #elif defined PLUGIN
 void run(void) { printf("%d ", hipMalloc(&(void *){0}, 2 * MIB)); }
+#elif defined TAIL
+static void *address;
+void run(void) { hipMalloc(&address, 2 * MIB); }
+#elif defined WEAK
+#pragma weak hipMalloc
+void run(void) { OK(!hipMalloc || hipMalloc(&(void *){0}, 2 * MIB)); }
 #else
 int main(int, char **words) {
     while (*++words) ((void (*)(void))dlsym(dlopen(*words, RTLD_NOW), "run"))();
