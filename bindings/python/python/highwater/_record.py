@@ -15,8 +15,8 @@ _NODE_NUMBER = 0x68_69_67_68_77_61
 # From here on, setting a card's memory fraction is known to make no context on it.
 _FRACTION_NEEDS_NO_CONTEXT = (2, 11)
 
-# Each is told the number of every step, from 1.
-step_observers: list[Callable[[int], object]] = []
+# Each is told every optimizer that has stepped, and the number of the job's step, from 1, if that ended one.
+step_observers: list[Callable[[object, int | None], object]] = []
 
 
 class Watch:
@@ -117,9 +117,10 @@ def _find_node_number(torch: Any) -> None:  # noqa: ANN401
 
 def _after_step(optimizer: object, _arguments: object, _keywords: object) -> None:
     # The compiler follows this function if a job compiles its optimizer's step, and must find nothing to do.
-    if not sys.modules["torch"].compiler.is_compiling() and (number := _native.record_step(optimizer)):
+    if not sys.modules["torch"].compiler.is_compiling():
+        number = _native.record_step(optimizer)
         for observe in step_observers:
-            observe(number)
+            observe(optimizer, number)
 
 
 def _limit_cards(torch: Any, limit: int) -> None:  # noqa: ANN401

@@ -7,7 +7,6 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _native, _record
 from . import note, results
@@ -47,8 +46,9 @@ class _Progress:
     def is_varied(self) -> bool:
         return bool(self.sizes) and min(self.sizes) < (1 - _VARIATION) * max(self.sizes)
 
-    def step(self, number: int) -> None:
-        if self.is_over or not torch.cuda.is_initialized():
+    def step(self, optimizer: object, number: int | None) -> None:
+        self.stepped.add(optimizer)
+        if not number or self.is_over or not torch.cuda.is_initialized():
             return
         stats = torch._C._cuda_memoryStats(torch.cuda.current_device())
         before, self.allocated, self.steps = self.allocated, stats["requested_bytes"]["all"]["allocated"], number
@@ -143,11 +143,6 @@ def start(wanted_steps: int | None) -> Callable[[int], None]:
         progress.add(self)
         add(self, param_group)
 
-    def after_step(optimizer: object, *_: object) -> None:
-        if not torch.compiler.is_compiling():
-            progress.stepped.add(optimizer)
-
-    register_optimizer_step_post_hook(after_step)
     torch.nn.Module.train, torch.optim.Optimizer.add_param_group = train_or_evaluate, add_and_note
     torch.optim.Optimizer.__del__ = lambda self: progress.look_for_training(self)
     atexit.register(progress.end)
