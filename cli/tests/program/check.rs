@@ -2,14 +2,12 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
-use std::thread;
-use std::time::Duration;
 
 use libtest_mimic::{Arguments, Trial};
 use serde_json::Value;
 
 use crate::needs::{missing, no_doubles, unless, with_doubles};
-use crate::{complaint, highwater, json, stdout, trials};
+use crate::{complaint, eventually, highwater, json, stdout, trials};
 
 /// Picks five cases, of which only one fills.
 const OFFSETS: &str = "keep_to_their_offsets";
@@ -204,10 +202,7 @@ fn a_stuck_worker_ends_with_its_supervisor() {
     let said = BufReader::new(worker.stderr.take().unwrap()).lines().next().unwrap().unwrap();
     assert_eq!(said, "test double: stuck in a fill");
     drop(requests);
-    let has_ended = (0..3000).any(|_| {
-        thread::sleep(Duration::from_millis(10));
-        worker.try_wait().unwrap().is_some()
-    });
+    let has_ended = eventually(|| worker.try_wait().unwrap()).is_some();
     let _ = (worker.kill(), worker.wait());
     assert!(has_ended);
 }

@@ -18,6 +18,8 @@ mod serve;
 mod watch;
 
 use std::process::{Command, ExitCode, Output};
+use std::thread::sleep;
+use std::time::Duration;
 
 use libtest_mimic::{Arguments, Trial};
 use serde_json::Value;
@@ -63,6 +65,11 @@ fn main() -> ExitCode {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     let trials = trials.chain([record::trials(&arguments)]);
     libtest_mimic::run(&arguments, trials.into_iter().flatten().collect()).exit_code()
+}
+
+/// Looks until something is found, for half a minute at most.
+fn eventually<T>(mut find: impl FnMut() -> Option<T>) -> Option<T> {
+    (0..3000).inspect(|_| sleep(Duration::from_millis(10))).find_map(|_| find())
 }
 
 fn highwater(args: &[&str]) -> Command {

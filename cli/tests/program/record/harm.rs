@@ -11,7 +11,7 @@ use libtest_mimic::{Arguments, Trial};
 use rustix::process::{Pid, Resource, Rlimit, Signal, geteuid, kill_process, prlimit};
 
 use super::{Job, MIB, Run, doubles};
-use crate::{complaint, needs, trials};
+use crate::{complaint, eventually, needs, trials};
 
 pub fn trials(arguments: &Arguments) -> Vec<Trial> {
     let on_doubles = trials![
@@ -159,10 +159,6 @@ fn a_signal_to_the_group_comes_once() {
     assert_eq!(Run::of(job.command("./job signal").process_group(0)).ends(0, &[]).out, "1");
 }
 
-fn eventually<T>(mut find: impl FnMut() -> Option<T>) -> T {
-    (0..3000).find_map(|_| find().ok_or_else(|| sleep(Duration::from_millis(20))).ok()).unwrap()
-}
-
 fn an_earlier_signal_to_our_idle_child_does_not_swallow_a_later_one() {
     let job = Job::new("cuda");
     let (mut collector, _out) = waiting(&job);
@@ -173,10 +169,10 @@ fn an_earlier_signal_to_our_idle_child_does_not_swallow_a_later_one() {
             Pid::from_raw(status.split_once(&mark)?.0.parse().ok()?)
         })
     });
-    kill_process(idle_child, Signal::TERM).unwrap();
+    kill_process(idle_child.unwrap(), Signal::TERM).unwrap();
     sleep(Duration::from_secs(3));
     kill_process(Pid::from_child(&collector), Signal::TERM).unwrap();
-    assert_eq!(eventually(|| collector.try_wait().unwrap()).signal(), Some(15));
+    assert_eq!(eventually(|| collector.try_wait().unwrap()).unwrap().signal(), Some(15));
 }
 
 fn each_plugin_reaches_its_own_runtime() {
