@@ -1,15 +1,17 @@
 //! Undoing what our exports do to libraries that did not mean a driver's function by its name.
 //!
 //! Loaders such as cuew and hipew keep a *variable* called `cuMemAlloc_v2`, and the dynamic loader binds their uses of it to
-//! our function. A *weak* reference asks whether there is a driver at all. Both are put right as each library starts.
+//! our function. A *weak* reference asks whether there is a driver at all. Both are put right as each library starts,
+//! or at the next `dlsym` if it has no start-up code.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::lookup::{Hook, hook_named};
-use crate::system::{self, PROT_READ_WRITE, Symbol};
+use crate::lookup::{self, Hook, hook_named};
+use crate::stack;
+use crate::system::{self, PROT_READ_WRITE, RTLD_DEFAULT, Symbol};
 
 const PT_DYNAMIC: u32 = 2;
 const PT_GNU_RELRO: u32 = 0x6474_e552;
@@ -43,6 +45,20 @@ struct Segment {
     alignment: usize,
 }
 
+/// The start of `link_map`.
+#[repr(C)]
+struct Link {
+    unread: [usize; 3],
+    next: *const Self,
+}
+
+/// The start of `r_debug`.
+#[repr(C)]
+struct Links {
+    version: c_int,
+    first: *const Link,
+}
+
 /// A place that the dynamic loader has filled from one of our exports.
 struct Slot {
     address: usize,
@@ -72,15 +88,19 @@ unsafe extern "C" {
     fn dl_iterate_phdr(visit: extern "C" fn(&Library, usize, &mut Walk) -> c_int, walk: *mut c_void) -> c_int;
     fn mprotect(start: usize, bytes: usize, access: c_int) -> c_int;
     safe fn getpagesize() -> c_int;
+    static _r_debug: Links;
 }
 
 static SEEN: AtomicU64 = AtomicU64::new(0);
+/// The dynamic loader's count of unloads at the last walk, and ours of calls to `dlclose`, which can be read with no lock.
 static UNLOADS: AtomicU64 = AtomicU64::new(0);
+static CLOSES: AtomicU64 = AtomicU64::new(0);
 
 /// The start-up code of each library calls this profiler's hook if there is one, after it is bound and before its
 /// constructors. An allocator may not have started yet, so this allocates nothing unless there is something to put right.
 #[cfg_attr(highwater_exports, unsafe(no_mangle))]
 pub extern "C" fn __gmon_start__() {
+    CLOSES.store(stack::UNLOADS.load(Relaxed), Relaxed);
     let mut walk = Walk { seen: SEEN.load(Relaxed), ..Walk::default() };
     // SAFETY: `visit` gets what it takes.
     unsafe { dl_iterate_phdr(visit, (&raw mut walk).cast()) };
@@ -92,11 +112,45 @@ pub extern "C" fn __gmon_start__() {
         }
     }
     for slot in &walk.slots {
-        // SAFETY: the library is one that is being loaded, or the program itself, so it is still there.
+        // SAFETY: the program is starting, or this thread has the dynamic loader's lock, so the library is still there.
         unsafe { slot.mend() };
         // The program may take an error of our searches for one of its `dlopen`.
         system::dlerror();
     }
+}
+
+/// Puts right the libraries that were linked with `-nostartfiles`. A program looks a function up before it can call them.
+pub fn catch_up() {
+    // Before any library has started, the caller may be a sanitizer that cannot yet serve our calls.
+    if SEEN.load(Relaxed) > 0 {
+        lookup::find(RTLD_DEFAULT, c"highwater_catch_up");
+    }
+}
+
+/// `dlsym` calls an indirect function's resolver under the dynamic loader's lock. There is no other way to take that, and
+/// without it another thread may have a library half bound.
+#[cfg(all(highwater_exports, any(target_arch = "x86_64", target_arch = "aarch64")))]
+#[unsafe(no_mangle)]
+#[unsafe(naked)]
+unsafe extern "C" fn highwater_catch_up() -> usize {
+    cfg_select! {
+        target_arch = "x86_64" => {
+            std::arch::naked_asm!(".type highwater_catch_up, %gnu_indirect_function; jmp {}", sym catch_up_under_lock)
+        }
+        _ => {
+            std::arch::naked_asm!(".type highwater_catch_up, %gnu_indirect_function; b {}", sym catch_up_under_lock)
+        }
+    }
+}
+
+unsafe extern "C" fn catch_up_under_lock() -> usize {
+    // `dl_iterate_phdr` would tell, but takes a second lock, which a fork may have copied while it was held.
+    // SAFETY: the list does not change under the dynamic loader's lock.
+    let count = unsafe { std::iter::successors(_r_debug.first.as_ref(), |link| link.next.as_ref()).count() };
+    if count as u64 != SEEN.load(Relaxed) || CLOSES.load(Relaxed) != stack::UNLOADS.load(Relaxed) {
+        __gmon_start__();
+    }
+    0
 }
 
 #[allow(improper_ctypes_definitions)]

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use crate::event::{Api, Event, Unseen};
 use crate::session::{settings, tell};
 use crate::system::{self, RTLD_NEXT, Register};
-use crate::{cuda, hip, ledger, stack};
+use crate::{bindings, cuda, hip, ledger, stack};
 
 /// What loaders ask their drivers for, and so the sign that a program has begun to use an API.
 const SIGNS: [(&[u8], Event<'static>); 7] = [
@@ -123,7 +123,7 @@ fn own_dlsym() -> usize {
     cached(&FOUND, || system::glibc(c"dlsym"))
 }
 
-fn find(library: usize, name: &CStr) -> usize {
+pub fn find(library: usize, name: &CStr) -> usize {
     // SAFETY: that is `dlsym`, and each handle here is the program's or one that we keep.
     let found = unsafe {
         transmute::<usize, extern "C" fn(usize, *const c_char) -> usize>(own_dlsym())(library, name.as_ptr())
@@ -229,7 +229,11 @@ extern "C" fn choose(library: usize, name: *const c_char) -> usize {
     // SAFETY: `dlsym` takes a text.
     let name = unsafe { system::text(name) };
     SIGNS.iter().filter(|(sign, _)| *sign == name).for_each(|&(_, event)| tell(event));
-    if library != RTLD_NEXT && hook_named(name).is_some() { find_hooked as *const () as usize } else { own_dlsym() }
+    if library == RTLD_NEXT {
+        return own_dlsym();
+    }
+    bindings::catch_up();
+    if hook_named(name).is_some() { find_hooked as *const () as usize } else { own_dlsym() }
 }
 
 extern "C" fn find_hooked(library: usize, name: *const c_char) -> usize {

@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
 pub const PROT_READ_WRITE: c_int = 3;
 pub const MAP_SHARED: c_int = 1;
+pub const RTLD_DEFAULT: usize = 0;
 pub const RTLD_NEXT: usize = usize::MAX;
 const RTLD_LAZY_NOLOAD: c_int = 1 | 4;
 const RTLD_DL_SYMENT: c_int = 1;
@@ -219,5 +220,6 @@ fn the_layouts_and_constants_are_glibcs() {
     assert_eq!(ours, [piece, place, size_of::<libc::msghdr>(), control]);
     assert_eq!([PROT_READ_WRITE, MAP_SHARED], [libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED]);
     assert_eq!([RTLD_LAZY_NOLOAD, MSG_CMSG_CLOEXEC], [libc::RTLD_LAZY | libc::RTLD_NOLOAD, libc::MSG_CMSG_CLOEXEC]);
-    assert_eq!((SOL_SOCKET_RIGHTS, RTLD_NEXT), ([libc::SOL_SOCKET, libc::SCM_RIGHTS], libc::RTLD_NEXT as usize));
+    assert_eq!(SOL_SOCKET_RIGHTS, [libc::SOL_SOCKET, libc::SCM_RIGHTS]);
+    assert_eq!([RTLD_DEFAULT, RTLD_NEXT], [libc::RTLD_DEFAULT as usize, libc::RTLD_NEXT as usize]);
 }

@@ -28,6 +28,7 @@ pub fn trials(arguments: &Arguments) -> Vec<Trial> {
         each_plugin_reaches_its_own_runtime,
         a_plugin_reaches_its_runtime_by_a_tail_call_or_a_weak_reference,
         a_loader_may_give_a_variable_or_a_function_the_drivers_name,
+        a_loader_with_no_start_up_code_may_have_such_a_variable_too,
     ];
     let anywhere = trials![
         names_lead_where_they_did,
@@ -211,6 +212,16 @@ fn a_loader_may_give_a_variable_or_a_function_the_drivers_name() {
             assert_eq!(run.ends(0, &["peaked at 2.0 MiB"]).out, "0 ");
         }
     }
+}
+
+fn a_loader_with_no_start_up_code_may_have_such_a_variable_too() {
+    let host = Job::new("plugin");
+    let job = Job { source: host.source.with_file_name("loader.c"), ..host };
+    job.compile("-DDRIVER -DVARIABLE -shared -fPIC -nostartfiles -o libloader.so");
+    job.compile("-DUSER=*cuMemAlloc_v2 -L. -lloader -Wl,-rpath,$ORIGIN -shared -fPIC -nostartfiles -o plugin.so");
+    // When it is loaded again, the process has as many libraries as before.
+    let run = Run::of(job.command("./job ./plugin.so close ./plugin.so").env("LD_LIBRARY_PATH", doubles()));
+    assert_eq!(run.ends(0, &["peaked at 4.0 MiB"]).out, "0 0 ");
 }
 
 fn an_ignored_sigchld_and_a_script_with_no_first_line_work() {

@@ -17,6 +17,9 @@ void run(void) { hipMalloc(&address, 2 * MIB); }
 void run(void) { OK(!hipMalloc || hipMalloc(&(void *){0}, 2 * MIB)); }
 #else
 int main(int, char **words) {
-    while (*++words) ((void (*)(void))dlsym(dlopen(*words, RTLD_NOW), "run"))();
+    for (void *plugin = NULL; *++words;) {
+        if (strcmp(*words, "close") == 0) OK(dlclose(plugin));
+        else ((void (*)(void))dlsym(plugin = dlopen(*words, RTLD_NOW), "run"))();
+    }
 }
 #endif
