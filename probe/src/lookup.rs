@@ -111,7 +111,7 @@ pub const fn text(with_zero: &'static str) -> &'static CStr {
     }
 }
 
-fn cached(place: &AtomicUsize, find: impl FnOnce() -> usize) -> usize {
+pub fn cached(place: &AtomicUsize, find: impl FnOnce() -> usize) -> usize {
     if place.load(Relaxed) == 0 {
         place.store(find(), Relaxed);
     }

@@ -141,8 +141,15 @@ pub fn is_variable(address: usize) -> bool {
 ///
 /// It must end in a zero, and last.
 pub unsafe fn text<'a>(start: *const c_char) -> &'a [u8] {
+    if start.is_null() {
+        return &[];
+    }
+    // The program may have a `strlen` of its own, which calls `dlsym` and so this. A plain loop is compiled into that call.
     // SAFETY: the caller's promise.
-    if start.is_null() { &[] } else { unsafe { CStr::from_ptr(start) }.to_bytes() }
+    unsafe {
+        let length = (0..).take_while(|&index| start.add(index).read_volatile() != 0).count();
+        std::slice::from_raw_parts(start.cast(), length)
+    }
 }
 
 /// The text at the start of a buffer that a driver has filled.

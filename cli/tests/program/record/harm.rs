@@ -32,6 +32,8 @@ pub fn trials(arguments: &Arguments) -> Vec<Trial> {
     ];
     let anywhere = trials![
         names_lead_where_they_did,
+        a_library_may_be_loaded_below_its_link_address,
+        a_lookup_does_not_wait_for_a_thread_that_lists_the_libraries,
         a_static_program_is_not_said_to_use_nothing,
         an_ignored_sigchld_and_a_script_with_no_first_line_work,
         a_program_that_may_be_run_but_not_read_works,
@@ -131,6 +133,18 @@ fn names_lead_where_they_did() {
     job.compile("-O0 -L. -lnext -Wl,-rpath,$ORIGIN -o job");
     let run = Run::of(job.command("./job 4").env_remove("LD_LIBRARY_PATH"));
     assert_eq!(run.ends(0, &["No allocation through Vulkan, OpenCL, CUDA or HIP was seen"]).out, "5 1 1\n");
+}
+
+fn a_lookup_does_not_wait_for_a_thread_that_lists_the_libraries() {
+    let job = Job::new("walker");
+    job.compile("-shared -fPIC -nostartfiles -o plugin.so");
+    job.record("./job ./plugin.so").ends(0, &["No allocation"]);
+}
+
+fn a_library_may_be_loaded_below_its_link_address() {
+    let job = Job::new("walker");
+    job.compile("-shared -fPIC -Wl,-Ttext-segment=0x4000000000000000 -o plugin.so");
+    job.record("./job ./plugin.so").ends(0, &["No allocation"]);
 }
 
 fn a_static_program_is_not_said_to_use_nothing() {

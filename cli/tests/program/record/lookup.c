@@ -5,7 +5,8 @@
 #include "job.h"
 
 #ifdef LIBRARY
-// It stands in front of the C library's.
+// These stand in front of the C library's.
+size_t strlen(const char *text) { return ((size_t (*)(const char *))dlsym(RTLD_NEXT, "strlen"))(text); }
 int atoi(const char *text) { return 1 + ((int (*)(const char *))dlsym(RTLD_NEXT, "atoi"))(text); }
 
 // As in hipew, it is a variable.
