@@ -135,8 +135,8 @@ pub fn catch_up() {
     }
 }
 
-/// `dlsym` calls an indirect function's resolver under the dynamic loader's lock. There is no other way to take that, and
-/// without it another thread may have a library half bound.
+/// `dlsym` calls an indirect function's resolver under the dynamic loader's lock. glibc exports no call that takes
+/// it, and without it another thread may have a library half bound.
 #[cfg(all(highwater_exports, any(target_arch = "x86_64", target_arch = "aarch64")))]
 #[unsafe(no_mangle)]
 #[unsafe(naked)]

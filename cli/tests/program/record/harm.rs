@@ -233,7 +233,7 @@ fn a_loader_with_no_start_up_code_may_have_such_a_variable_too() {
     let job = Job { source: host.source.with_file_name("loader.c"), ..host };
     job.compile("-DDRIVER -DVARIABLE -shared -fPIC -nostartfiles -o libloader.so");
     job.compile("-DUSER=*cuMemAlloc_v2 -L. -lloader -Wl,-rpath,$ORIGIN -shared -fPIC -nostartfiles -o plugin.so");
-    // When it is loaded again, the process has as many libraries as before.
+    // The second load binds the variable to us afresh.
     let run = Run::of(job.command("./job ./plugin.so close ./plugin.so").env("LD_LIBRARY_PATH", doubles()));
     assert_eq!(run.ends(0, &["peaked at 4.0 MiB"]).out, "0 0 ");
 }
